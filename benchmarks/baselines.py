@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 
 from rl4llm import Task, estimator
-from rl4llm.arrays import Array
+from rl4llm.core.arrays import Array
 
 CHUNK = 4096
 

@@ -11,7 +11,7 @@ import rl4llm
 from benchmarks.baselines import monte_carlo_mean, plain_passes
 from benchmarks.harness import Result, best_time
 from rl4llm.estimators.catalogue import BASIC
-from rl4llm.exact.tabulate import tabulate
+from rl4llm.exact.group.tabulate import tabulate
 
 THREE = ("rloo", "grpo", "dr-grpo")
 _LONG = """

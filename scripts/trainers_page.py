@@ -7,10 +7,10 @@ from pathlib import Path
 
 from rl4llm.audit import AuditReport, audit
 from rl4llm.audit.result import AuditRow
-from rl4llm.audit.trainers import all_settings
-from rl4llm.audit.trainers.config_values import show
 from rl4llm.audit.views import all_table, findings
-from rl4llm.files.disk import write_text
+from rl4llm.core.disk import write_text
+from rl4llm.losses.trainers import all_settings
+from rl4llm.losses.trainers.config_values import show
 
 PAGE = Path(__file__).parents[1] / "docs" / "trainers.md"
 MARK = "<!-- Everything below is written by scripts/trainers_page.py. -->"

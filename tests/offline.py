@@ -4,15 +4,15 @@ import math
 
 import numpy as np
 
+from rl4llm.core.rollouts import Rollouts
+from rl4llm.core.task import Task
 from rl4llm.errors import TooLargeError, UsageError, whole
 from rl4llm.methods.cohort import Cohort, fields_of
 from rl4llm.methods.lookup import recipe
 from rl4llm.methods.loop import MAX_TOKENS
 from rl4llm.methods.method import Context
 from rl4llm.methods.preference import Preference
-from rl4llm.rollouts import Rollouts
-from rl4llm.task import Task
-from rl4llm.tasks import make_task
+from rl4llm.tasks.catalogue import make_task
 
 
 def offline_pairs(method: str, task: str | Task = "default", seed: int = 0) -> Rollouts:

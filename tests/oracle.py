@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from rl4llm import custom_task, finite_state_task, make_task
-from rl4llm.policy import Policies, Policy
+from rl4llm.core.policy import Policies, Policy
 from rl4llm.variants import loglinear_task
 
 torch = pytest.importorskip("torch")

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 import rl4llm
-from rl4llm import kl_penalties, metrics, passes
+from rl4llm import kl_penalties, metrics
+from rl4llm.core import passes
 from rl4llm.estimators.kl import KINDS
 
 TASK = rl4llm.eos_testbed(vocab=3, length=3, targets=[1])

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import rl4llm
-from rl4llm import metrics, passes
+from rl4llm import metrics
+from rl4llm.core import passes
 
 
 @pytest.mark.parametrize("name", ["chain", "chain-eos", "steps", "steps-dense"])

@@ -11,8 +11,8 @@ from scipy.special import logsumexp
 
 import rl4llm
 from rl4llm import metrics
+from rl4llm.core.rollouts import listing, sample
 from rl4llm.errors import TooLargeError, UsageError
-from rl4llm.rollouts import listing, sample
 
 NAMES = ["default", "eos", "chain", "chain-eos", "steps", "steps-dense"]
 

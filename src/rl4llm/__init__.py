@@ -1,23 +1,23 @@
 """Exact bias, variance and fixed points of the gradient estimators used to post-train language models."""
 
 from rl4llm import kl_penalties, metrics
-from rl4llm.comparison import compare
-from rl4llm.custom import custom_task, finite_state_task
+from rl4llm.analyses.comparison import compare
+from rl4llm.analyses.fixed_points import fixed_point
+from rl4llm.analyses.positions import by_position
+from rl4llm.analyses.staleness import stale_policies
+from rl4llm.core.optimum import best_of_n_logprobs, optimal_logprobs, optimal_policy, response_logprobs
+from rl4llm.core.policy import Policy
+from rl4llm.core.rollouts import grad_log_likelihood
+from rl4llm.core.task import Task
 from rl4llm.errors import Rl4llmError
 from rl4llm.estimators.estimator import Estimator
 from rl4llm.estimators.functions import symmetric
 from rl4llm.estimators.lookup import estimator
 from rl4llm.exact.engine import moments
-from rl4llm.exact.positions import by_position
-from rl4llm.exact.rest import fixed_point
-from rl4llm.exact.staleness import stale_policies
 from rl4llm.methods import train
 from rl4llm.metrics import prefix_values, true_gradient
-from rl4llm.optimum import best_of_n_logprobs, optimal_logprobs, optimal_policy, response_logprobs
-from rl4llm.policy import Policy
-from rl4llm.rollouts import grad_log_likelihood
-from rl4llm.task import Task
-from rl4llm.tasks import make_task
+from rl4llm.tasks.catalogue import make_task
+from rl4llm.tasks.custom import custom_task, finite_state_task
 from rl4llm.toy_language import default_testbed, eos_testbed
 
 __version__ = "0.1.0"

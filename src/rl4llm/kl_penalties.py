@@ -8,15 +8,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rl4llm import passes
-from rl4llm.arrays import Array
+from rl4llm.core import passes
+from rl4llm.core.arrays import Array
+from rl4llm.core.policy import Policy
+from rl4llm.core.task import Task
 from rl4llm.estimators.kl import KINDS
 from rl4llm.estimators.lookup import EstimatorLike
 from rl4llm.estimators.lookup import estimator as find_estimator
 from rl4llm.exact.engine import moments
 from rl4llm.metrics import summed_gradient
-from rl4llm.policy import Policy
-from rl4llm.task import Task
 
 __all__ = ["KL_TERMS", "Penalty", "kl_gradients", "penalty"]
 

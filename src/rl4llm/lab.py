@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rl4llm.arrays import Array
+from rl4llm.core.arrays import Array
 from rl4llm.errors import number, whole
 
 __all__ = ["Curves", "Lab", "run_lab"]

@@ -9,13 +9,13 @@ from typing import TypeAlias
 
 import numpy as np
 
-from rl4llm import passes
-from rl4llm.arrays import Array, PerEdge, PerEnding, PerNode, PerState, dots, row_sums
+from rl4llm.core import passes
+from rl4llm.core.arrays import Array, PerEdge, PerEnding, PerNode, PerState, dots, row_sums
+from rl4llm.core.optimum import optimal_policy, response_logprobs
+from rl4llm.core.policy import Policy
+from rl4llm.core.rollouts import listing
+from rl4llm.core.task import Task
 from rl4llm.errors import UsageError, number, whole
-from rl4llm.optimum import optimal_policy, response_logprobs
-from rl4llm.policy import Policy
-from rl4llm.rollouts import listing
-from rl4llm.task import Task
 
 __all__ = [
     "entropy",

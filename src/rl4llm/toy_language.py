@@ -7,14 +7,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rl4llm.arrays import Array
+from rl4llm.core.arrays import Array
+from rl4llm.core.language import Language, list_responses, prefix_tree
+from rl4llm.core.optimum import best_of_n_logprobs, optimal_logprobs
+from rl4llm.core.policy import Policy
+from rl4llm.core.rollouts import grad_log_likelihood, trace
+from rl4llm.core.task import Task
 from rl4llm.errors import UsageError, number, whole
-from rl4llm.language import Language, list_responses, prefix_tree
 from rl4llm.metrics import prefix_values, true_gradient
-from rl4llm.optimum import best_of_n_logprobs, optimal_logprobs
-from rl4llm.policy import Policy
-from rl4llm.rollouts import grad_log_likelihood, trace
-from rl4llm.task import Task
 
 __all__ = [
     "best_of_n_logprobs",

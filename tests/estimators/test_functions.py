@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import rl4llm
+from rl4llm.core.policy import Policies
+from rl4llm.core.rollouts import listing, sample
 from rl4llm.errors import UsageError
 from rl4llm.estimators.bound import Bound
-from rl4llm.policy import Policies
-from rl4llm.rollouts import listing, sample
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 TINY = rl4llm.eos_testbed(vocab=3, length=2, targets=[0, 1])
@@ -122,7 +122,7 @@ def test_the_optimal_token_baseline_is_biased_on_the_hard_prompt():
 
 def test_the_optimal_token_baseline_is_verls():
     torch = pytest.importorskip("torch")
-    pytest.importorskip("rl4llm.audit.trainers.verl_target")
+    pytest.importorskip("rl4llm.losses.trainers.verl_target")
     from verl.trainer.ppo.core_algos import compute_optimal_token_baseline_advantage
 
     task, ours = rl4llm.eos_testbed(), rl4llm.estimator(f"{EXAMPLES}/optimal_token_baseline.py:advantage")

@@ -6,7 +6,7 @@ from scipy.stats import binom
 
 import rl4llm
 from rl4llm import metrics
-from rl4llm.rollouts import listing
+from rl4llm.core.rollouts import listing
 
 TASK = rl4llm.default_testbed()
 P = metrics.expected_reward(TASK)
@@ -124,11 +124,11 @@ def test_one_group_as_the_batch_overstates_dapos_bias():
 
 @pytest.mark.parametrize("name", ["dapo", "opo", "reinforce++"])
 def test_convolution_equals_the_multinomial_sum(name, monkeypatch):
-    from rl4llm.exact import tabulate
+    from rl4llm.exact.group import tabulate
 
     task = rl4llm.eos_testbed(length=4)
     convolved = rl4llm.moments(task, name, group_size=8)
-    monkeypatch.setattr("rl4llm.exact.classes._sums", lambda estimator: None)
+    monkeypatch.setattr("rl4llm.exact.group.classes._sums", lambda estimator: None)
     tabulate.tabulate.cache_clear()
     counted = rl4llm.moments(task, name, group_size=8)
     assert (convolved.route, counted.route) == ("convolution", "multinomial")

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import rl4llm
+from rl4llm.core.rollouts import listing
 from rl4llm.errors import UsageError
-from rl4llm.rollouts import listing
 
 EOS = rl4llm.eos_testbed(vocab=3, length=3)
 

@@ -6,8 +6,8 @@ from scipy.special import expit, log_softmax
 
 import rl4llm
 from rl4llm import metrics
+from rl4llm.core.rollouts import listing
 from rl4llm.methods import train
-from rl4llm.rollouts import listing
 
 TASK = rl4llm.default_testbed()
 

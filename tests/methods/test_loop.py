@@ -3,11 +3,11 @@ import pytest
 
 import rl4llm
 from rl4llm import metrics
+from rl4llm.core.rollouts import grad_log_likelihood
 from rl4llm.errors import TooLargeError, UsageError
 from rl4llm.methods import train
 from rl4llm.methods.catalogue import METHODS
-from rl4llm.rollouts import grad_log_likelihood
-from rl4llm.tasks import TASKS
+from rl4llm.tasks.catalogue import TASKS
 from tests.offline import offline_pairs
 
 SMALL = rl4llm.make_task("eos", length=3, targets=[0, 1, 2])

@@ -15,7 +15,7 @@ def make_trainer(tmp_path):
     import peft
     import transformers
 
-    from rl4llm.audit.trainers.table_model import table_tokenizer
+    from rl4llm.losses.trainers.table_model import table_tokenizer
 
     def make(
         kind="GRPO", *, family="Llama", lora=None, dropout=0.0, reward=even_sum, subclass=None, **settings

@@ -9,7 +9,7 @@ trl = pytest.importorskip("trl")
 
 from datasets import Dataset  # noqa: E402
 
-from rl4llm.audit.trainers.table_model import table_model, table_tokenizer  # noqa: E402
+from rl4llm.losses.trainers.table_model import table_model, table_tokenizer  # noqa: E402
 from rl4llm.probe import ProbeCallback  # noqa: E402
 
 GROUPS, GROUP_SIZE = 1000, 4

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rl4llm.audit.script import ROLES, Floats, Ints, Role, Script
-from rl4llm.audit.target import Traits
+from rl4llm.losses.script import ROLES, Floats, Ints, Role, Script
+from rl4llm.losses.target import Traits
 
 IMPOSSIBLE = -30.0
 """The log-probability of a token that is never sampled. Finite, so that 0 * log 0 stays 0."""

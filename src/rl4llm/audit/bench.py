@@ -10,8 +10,8 @@ import numpy as np
 
 from rl4llm.audit import batches
 from rl4llm.audit.findings import Skip, gap
-from rl4llm.audit.script import Floats, Outcome, Role, Script
-from rl4llm.audit.target import CannotShow, Feature, Target
+from rl4llm.losses.script import Floats, Outcome, Role, Script
+from rl4llm.losses.target import CannotShow, Feature, Target
 
 T = TypeVar("T")
 TOLERANCE = 1e-3

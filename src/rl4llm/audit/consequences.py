@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from rl4llm.analyses.comparison import compare
+from rl4llm.analyses.fixed_points import fixed_point
 from rl4llm.audit import batches, listing
 from rl4llm.audit.bench import Bench, Crash
 from rl4llm.audit.findings import Skip
@@ -14,15 +16,13 @@ from rl4llm.audit.identity import naming
 from rl4llm.audit.identity.extras import Discounted, LateKl
 from rl4llm.audit.identity.model import Identity, Model
 from rl4llm.audit.listing import Bias
-from rl4llm.comparison import compare
 from rl4llm.errors import Rl4llmError
 from rl4llm.estimators.advantages import GroupAdvantage
 from rl4llm.estimators.catalogue import CATALOGUE
 from rl4llm.estimators.estimator import Estimator
 from rl4llm.estimators.kl import KL
 from rl4llm.estimators.ratios import Ratio
-from rl4llm.exact.rest import fixed_point
-from rl4llm.tasks import make_task
+from rl4llm.tasks.catalogue import make_task
 
 _LARGEST_GROUP = 16
 """Keeps the exact sums over groups to a second or two."""

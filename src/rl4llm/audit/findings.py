@@ -8,7 +8,7 @@ from typing import Literal
 
 import numpy as np
 
-from rl4llm.audit.script import Floats, Script
+from rl4llm.losses.script import Floats, Script
 
 Status = Literal["fail", "warn", "pass", "skipped", "error"]
 STATUSES: tuple[Status, ...] = ("fail", "error", "warn", "pass", "skipped")

@@ -13,8 +13,8 @@ import numpy as np
 from rl4llm.audit import batches
 from rl4llm.audit.bench import Bench
 from rl4llm.audit.findings import Skip, cosine, scale
-from rl4llm.audit.script import Floats, Script
-from rl4llm.audit.target import Feature
+from rl4llm.losses.script import Floats, Script
+from rl4llm.losses.target import Feature
 
 # The small task: two free tokens a or b; after a second token of b come two forced ones; then EOS.
 CHANCES = np.array([0.6, 0.3, 0.55])

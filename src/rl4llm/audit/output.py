@@ -9,7 +9,7 @@ from rl4llm.audit import views
 from rl4llm.audit.changes import Change
 from rl4llm.audit.findings import Check
 from rl4llm.audit.result import AuditReport, AuditRow
-from rl4llm.files.disk import write_text
+from rl4llm.core.disk import write_text
 from rl4llm.report.data import to_json
 from rl4llm.report.page import write_page
 from rl4llm.report.terminal import Table, bullets, say, show

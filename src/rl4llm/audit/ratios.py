@@ -10,7 +10,7 @@ import numpy as np
 from rl4llm.audit import batches
 from rl4llm.audit.bench import Bench, remembered
 from rl4llm.audit.findings import Skip
-from rl4llm.audit.script import Floats, Role, Script
+from rl4llm.losses.script import Floats, Role, Script
 
 Level = Literal["none", "token", "geometric", "product"]
 NUDGE = 2e-4

@@ -17,11 +17,11 @@ from rl4llm.audit.consequences import consequences
 from rl4llm.audit.findings import Skip
 from rl4llm.audit.identity import identify
 from rl4llm.audit.result import AuditReport, AuditRow
-from rl4llm.audit.sandbox import sandbox
-from rl4llm.audit.target import Target
-from rl4llm.audit.trainers import TRAINERS, all_settings, load_target
+from rl4llm.core.usercode import load_object, names_a_file
 from rl4llm.errors import Rl4llmError, UsageError, unknown
-from rl4llm.usercode import load_object, names_a_file
+from rl4llm.losses.sandbox import sandbox
+from rl4llm.losses.target import Target
+from rl4llm.losses.trainers import TRAINERS, all_settings, load_target
 
 Auditable = str | Target | Callable[..., Any]
 

@@ -14,8 +14,8 @@ from rl4llm.audit.checks import CHECKS
 from rl4llm.audit.findings import Check
 from rl4llm.audit.result import AuditReport
 from rl4llm.audit.run import Auditable, audit
-from rl4llm.audit.trainers import TRAINERS
 from rl4llm.errors import Rl4llmError, UsageError, unknown
+from rl4llm.losses.trainers import TRAINERS
 
 __all__ = ["AuditWarning", "parametrize_with_checks"]
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from rl4llm.audit.findings import STATUSES, Check, Example
 from rl4llm.audit.result import AuditReport, AuditRow
-from rl4llm.audit.target import Description
+from rl4llm.losses.target import Description
 from rl4llm.report.terminal import Table, figure
 
 _MOST_ROWS = 8

@@ -10,11 +10,11 @@ from cyclopts import Group, Parameter
 from rl4llm import audit as audits
 from rl4llm.audit import output
 from rl4llm.cli.options import Json, Out
+from rl4llm.core.disk import output_folder, write_text
+from rl4llm.core.spelling import parse_settings
 from rl4llm.errors import UsageError
-from rl4llm.files.disk import output_folder, write_text
 from rl4llm.report.data import to_json
 from rl4llm.report.terminal import say
-from rl4llm.spelling import parse_settings
 
 _FUNCTION = Parameter(group=Group("For a function", sort_key=1))
 _TRAINER = Parameter(group=Group("For a trainer", sort_key=2), show_default=False)

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from cyclopts import Group, Parameter
 
-from rl4llm import comparison
+from rl4llm.analyses import comparison
 from rl4llm.cli.options import (
     OUTPUT,
     Json,
@@ -15,7 +15,7 @@ from rl4llm.cli.options import (
     users_output_aside,
     whole_numbers,
 )
-from rl4llm.files.disk import output_folder
+from rl4llm.core.disk import output_folder
 from rl4llm.report.comparison import as_json, print_comparison, write_comparison
 
 SAMPLER = Parameter(group=Group("Stale samples", sort_key=3))

@@ -7,9 +7,9 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from rl4llm.cli.options import OUTPUT, Json, announce
+from rl4llm.core.disk import output_folder
+from rl4llm.core.spelling import canonical
 from rl4llm.experiments import catalogue, output
-from rl4llm.files.disk import output_folder
-from rl4llm.spelling import canonical
 
 DEFAULT_FOLDER = "experiments"
 

@@ -1,8 +1,8 @@
 """`rl4llm fixed-point`."""
 
+from rl4llm.analyses import fixed_points as rest
 from rl4llm.cli.options import Json, LossFlags, Out, TaskFlags, announce, users_output_aside
-from rl4llm.exact import rest
-from rl4llm.files.disk import output_folder
+from rl4llm.core.disk import output_folder
 from rl4llm.report.fixed_points import as_json, print_fixed_points, write_fixed_points
 
 

@@ -7,7 +7,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from rl4llm.cli.options import OUTPUT, Json
-from rl4llm.files.disk import output_folder
+from rl4llm.core.disk import output_folder
 from rl4llm.lab import OFFSETS, STEPS, run_lab
 from rl4llm.report.lab import lab_json, show_lab, write_lab
 

@@ -17,6 +17,7 @@ COMMANDS = {
     "train": ("train:train", "Train on a task, with exact figures along the way."),
     "lab": ("lab:lab", "REINFORCE on a bandit, with and without baselines."),
     "audit": ("audit:audit", "What a real trainer's loss optimises, and whether it has a silent bug."),
+    "diagnose": ("diagnose:diagnose", "Whether a real run is learning, from the files that it wrote."),
     "plot": ("plot:plot", "Reward, gradient variance and entropy of a saved run."),
     "experiment": ("experiment:experiment", "Run one of the teaching experiments, or all."),
     "sweep": ("sweep:sweep", "Run a grid of comparisons, trainings or fixed points."),

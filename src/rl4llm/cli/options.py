@@ -10,10 +10,10 @@ from typing import Annotated, Any
 
 from cyclopts import Group, Parameter
 
+from rl4llm.core.spelling import parse_settings, parse_value
+from rl4llm.core.task import Task
 from rl4llm.errors import UsageError
-from rl4llm.spelling import parse_settings, parse_value
-from rl4llm.task import Task
-from rl4llm.tasks import make_task
+from rl4llm.tasks.catalogue import make_task
 
 OUTPUT = Group("Output", sort_key=9)
 Json = Annotated[bool, Parameter(help="Print only JSON.", group=OUTPUT, show_default=False)]

@@ -6,10 +6,10 @@ from typing import Annotated
 
 from cyclopts import Group, Parameter
 
-from rl4llm.adam import LEARNING_RATE
 from rl4llm.cli.options import OUTPUT, Json, LossFlags, Out, TaskFlags, users_output_aside
+from rl4llm.core.adam import LEARNING_RATE
+from rl4llm.core.disk import output_folder
 from rl4llm.errors import whole
-from rl4llm.files.disk import output_folder
 from rl4llm.files.runs import save_training
 from rl4llm.methods import Training
 from rl4llm.methods import train as train_methods

@@ -10,12 +10,12 @@ from typing import ClassVar, TypeAlias
 
 import numpy as np
 
-from rl4llm.arrays import Array, divide
+from rl4llm.core.arrays import Array, divide
+from rl4llm.core.policy import Policy
+from rl4llm.core.task import Task
 from rl4llm.errors import number, whole
 from rl4llm.estimators.baselines import Baseline
 from rl4llm.estimators.batch import Batch, Group
-from rl4llm.policy import Policy
-from rl4llm.task import Task
 
 # Sums Σ_i r_i^a·len_i^b over a group, each given as (a, b).
 Sums: TypeAlias = frozenset[tuple[int, int]]

@@ -5,11 +5,11 @@ from typing import TypeAlias
 
 import numpy as np
 
-from rl4llm import passes
-from rl4llm.arrays import Array, PerState, divide, dots, row_sums
+from rl4llm.core import passes
+from rl4llm.core.arrays import Array, PerState, divide, dots, row_sums
+from rl4llm.core.policy import Policy
+from rl4llm.core.task import Task
 from rl4llm.metrics import action_values, node_values
-from rl4llm.policy import Policy
-from rl4llm.task import Task
 
 Baseline: TypeAlias = Callable[[Task, Policy], Array]
 

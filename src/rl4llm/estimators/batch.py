@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from rl4llm.arrays import Array, divide
+from rl4llm.core.arrays import Array, divide
 
 
 @dataclass(frozen=True, eq=False)

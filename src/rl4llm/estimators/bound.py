@@ -5,13 +5,13 @@ from functools import cached_property
 
 import numpy as np
 
-from rl4llm.arrays import Array, PerEdge, row_sums
+from rl4llm.core.arrays import Array, PerEdge, row_sums
+from rl4llm.core.policy import Policies
+from rl4llm.core.rollouts import Rollouts
+from rl4llm.core.task import Task
 from rl4llm.estimators.batch import Batch, Pool
 from rl4llm.estimators.estimator import Estimator
 from rl4llm.estimators.functions import Function
-from rl4llm.policy import Policies
-from rl4llm.rollouts import Rollouts
-from rl4llm.task import Task
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from rl4llm.core.spelling import defaults
 from rl4llm.estimators import baselines
 from rl4llm.estimators.advantages import (
     BestOfK,
@@ -25,7 +26,6 @@ from rl4llm.estimators.estimator import Estimator
 from rl4llm.estimators.normalisers import Whiten
 from rl4llm.estimators.ratios import Clip, ratio_rule
 from rl4llm.estimators.stepwise import ExactAdvantage, Gae
-from rl4llm.spelling import defaults
 
 
 @dataclass(frozen=True)

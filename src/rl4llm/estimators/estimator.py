@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from rl4llm.arrays import Array, divide
+from rl4llm.core.arrays import Array, divide
 from rl4llm.errors import UsageError, flag, number, unknown, whole
 from rl4llm.estimators.advantages import Advantage
 from rl4llm.estimators.batch import Batch, Pool

@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from rl4llm.arrays import Array
+from rl4llm.core.arrays import Array
+from rl4llm.core.usercode import describe
 from rl4llm.errors import UsageError, unknown
 from rl4llm.estimators.advantages import Advantage
 from rl4llm.estimators.batch import Batch
-from rl4llm.usercode import describe
 
 F = TypeVar("F", bound=Callable[..., Any])
 

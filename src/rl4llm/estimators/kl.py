@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rl4llm.arrays import Array
+from rl4llm.core.arrays import Array
 from rl4llm.errors import number, unknown
 
 

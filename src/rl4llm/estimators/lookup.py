@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, TypeAlias
 
+from rl4llm.core.spelling import call, canonical, parse_call
+from rl4llm.core.usercode import load_object, names_a_file
 from rl4llm.errors import UsageError, unknown
 from rl4llm.estimators.catalogue import ALIASES, CATALOGUE
 from rl4llm.estimators.estimator import Estimator
 from rl4llm.estimators.functions import INPUTS, Function, parameters_of
 from rl4llm.estimators.kl import KL
 from rl4llm.estimators.ratios import Ratio, ratio_rule
-from rl4llm.spelling import call, canonical, parse_call
-from rl4llm.usercode import load_object, names_a_file
 
 EstimatorLike: TypeAlias = str | Estimator | Callable[..., Any]
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rl4llm.arrays import Array, divide
+from rl4llm.core.arrays import Array, divide
 from rl4llm.errors import number, whole
 from rl4llm.estimators.batch import Pool
 

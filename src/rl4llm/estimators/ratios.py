@@ -12,9 +12,9 @@ from typing import ClassVar
 
 import numpy as np
 
-from rl4llm.arrays import Array, divide
+from rl4llm.core.arrays import Array, divide
+from rl4llm.core.spelling import call, canonical, parse_call
 from rl4llm.errors import UsageError, number, unknown
-from rl4llm.spelling import call, canonical, parse_call
 
 LEVELS = ("token", "sequence", "geometric")
 

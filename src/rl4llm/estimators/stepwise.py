@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rl4llm.arrays import Array
+from rl4llm.core.arrays import Array
+from rl4llm.core.policy import Policy
+from rl4llm.core.task import Task
 from rl4llm.errors import number, whole
 from rl4llm.estimators.advantages import Advantage
 from rl4llm.estimators.baselines import Baseline
 from rl4llm.estimators.batch import Batch
 from rl4llm.metrics import action_values, node_values
-from rl4llm.policy import Policy
-from rl4llm.task import Task
 
 # A surprise this small beside the values that it is the difference of is rounding.
 NO_SURPRISE = 4e-15

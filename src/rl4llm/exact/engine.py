@@ -6,7 +6,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from rl4llm.arrays import Array
+from rl4llm.core.arrays import Array
+from rl4llm.core.policy import Policies, Policy
+from rl4llm.core.task import Task
 from rl4llm.errors import TooLargeError, unknown, whole
 from rl4llm.estimators.advantages import Reward
 from rl4llm.estimators.bound import Bound
@@ -15,15 +17,13 @@ from rl4llm.estimators.functions import Function
 from rl4llm.estimators.lookup import EstimatorLike
 from rl4llm.estimators.lookup import estimator as find_estimator
 from rl4llm.estimators.stepwise import Gae
-from rl4llm.exact.classes import ClassSums, sample_classes
-from rl4llm.exact.graph import Graph
-from rl4llm.exact.groups import all_groups, doubt, sample_groups
-from rl4llm.exact.linear import Linear
-from rl4llm.exact.listed import Listed
-from rl4llm.exact.responses import Responses, Setting
+from rl4llm.exact.general import all_groups, doubt, sample_groups
+from rl4llm.exact.group.classes import ClassSums, sample_classes
+from rl4llm.exact.group.linear import Linear
+from rl4llm.exact.response.base import Responses, Setting
+from rl4llm.exact.response.graph import Graph
+from rl4llm.exact.response.listed import Listed
 from rl4llm.exact.results import Moments, NoRoute
-from rl4llm.policy import Policies, Policy
-from rl4llm.task import Task
 
 Route: TypeAlias = Linear | ClassSums
 ROUTES = ("auto", "exact", "listed", "all-groups", "sampled")

@@ -9,9 +9,9 @@ from functools import cached_property
 
 import numpy as np
 
-from rl4llm import passes
-from rl4llm.arrays import Array, dots
-from rl4llm.exact.responses import Setting
+from rl4llm.core import passes
+from rl4llm.core.arrays import Array, dots
+from rl4llm.exact.response.base import Setting
 from rl4llm.exact.results import Estimate, Moments, Multiple, written_out
 from rl4llm.metrics import true_gradient
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rl4llm.arrays import Array, divide, dots
+from rl4llm.core.arrays import Array, divide, dots
 from rl4llm.errors import UsageError
 
 # A difference this small beside its terms is rounding.

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from rl4llm import (
     make_task,
 )
-from rl4llm.arrays import Array
+from rl4llm.core.arrays import Array
 from rl4llm.experiments.kit.data import Amount, Data, Rows
 from rl4llm.experiments.kit.measuring import (
     at_pass_rate,

@@ -2,10 +2,10 @@
 
 import importlib
 
+from rl4llm.core.spelling import canonical
 from rl4llm.errors import unknown
 from rl4llm.experiments.kit.data import Data
 from rl4llm.experiments.kit.shape import Experiment, Outcome, conclude
-from rl4llm.spelling import canonical
 
 NAMES = (
     "baselines", "credit", "gae", "group-size", "prompt-weights", "length-bias", "frontier", "kl-estimators",

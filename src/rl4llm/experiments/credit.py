@@ -9,7 +9,7 @@ from rl4llm import (
     by_position,
     make_task,
 )
-from rl4llm.arrays import Array
+from rl4llm.core.arrays import Array
 from rl4llm.experiments.kit.data import Amount, Data, Rows
 from rl4llm.experiments.kit.panels import lines, panels, shades
 from rl4llm.experiments.kit.shape import Experiment

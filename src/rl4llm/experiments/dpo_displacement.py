@@ -15,8 +15,9 @@ from rl4llm import (
     make_task,
     response_logprobs,
 )
-from rl4llm.adam import Adam
-from rl4llm.arrays import Array
+from rl4llm.core.adam import Adam
+from rl4llm.core.arrays import Array
+from rl4llm.core.rollouts import Rollouts, trace
 from rl4llm.experiments.kit.data import Amount, Data, Rows
 from rl4llm.experiments.kit.measuring import (
     position,
@@ -25,7 +26,6 @@ from rl4llm.experiments.kit.panels import line, panels
 from rl4llm.experiments.kit.shape import Experiment
 from rl4llm.experiments.kit.words import moves, pick
 from rl4llm.report.style import colour
-from rl4llm.rollouts import Rollouts, trace
 
 BETA, PAIRS, STEPS, SEEDS = 0.5, 100, 200, 6
 POLICIES = ("shared features", "one softmax per prefix", "one logit per response")

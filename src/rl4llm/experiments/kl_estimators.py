@@ -14,7 +14,8 @@ from rl4llm import (
     metrics,
     optimal_policy,
 )
-from rl4llm.arrays import Array
+from rl4llm.core.arrays import Array
+from rl4llm.core.rollouts import listing
 from rl4llm.experiments.kit.data import Amount, Data, Rows
 from rl4llm.experiments.kit.measuring import (
     tagged,
@@ -23,7 +24,6 @@ from rl4llm.experiments.kit.panels import lines, panels, shades
 from rl4llm.experiments.kit.shape import Experiment
 from rl4llm.experiments.kit.words import listed, times
 from rl4llm.report.style import colour
-from rl4llm.rollouts import listing
 
 BETA = 0.5
 BETAS = (8, 4, 2, 1, 0.5, 0.35, 0.25, 0.18, 0.125)

@@ -13,7 +13,7 @@ from rl4llm import (
     optimal_policy,
     train,
 )
-from rl4llm.arrays import Array
+from rl4llm.core.arrays import Array
 from rl4llm.experiments.kit.data import Amount, Data, Rows
 from rl4llm.experiments.kit.measuring import (
     curves,

@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from rl4llm.arrays import Array
+from rl4llm.core.arrays import Array
+from rl4llm.core.disk import output_folder, replacing
+from rl4llm.core.policy import Policy
+from rl4llm.core.task import Task
 from rl4llm.errors import Rl4llmError, UsageError
-from rl4llm.files.disk import output_folder, replacing
 from rl4llm.methods.results import FIGURES, Run, Training, signature_of
-from rl4llm.policy import Policy
-from rl4llm.task import Task
 
 __all__ = ["load_training", "save_training"]
 

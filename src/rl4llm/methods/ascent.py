@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from rl4llm.arrays import Array
+from rl4llm.core.arrays import Array
+from rl4llm.core.policy import Policy
 from rl4llm.errors import number
 from rl4llm.methods.cohort import Cohort, Streams, Update
 from rl4llm.methods.method import Context, Method
 from rl4llm.metrics import true_gradient
-from rl4llm.policy import Policy
 
 
 class ExactAscent(Method):

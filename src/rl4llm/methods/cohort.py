@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rl4llm.adam import Adam
-from rl4llm.arrays import Array
+from rl4llm.core.adam import Adam
+from rl4llm.core.arrays import Array
+from rl4llm.core.policy import Policy
+from rl4llm.core.rollouts import Rollouts, grad_log_likelihood, sample
+from rl4llm.core.task import Task
 from rl4llm.estimators.estimator import Estimator
-from rl4llm.policy import Policy
-from rl4llm.rollouts import Rollouts, grad_log_likelihood, sample
-from rl4llm.task import Task
 
 Streams = Sequence[np.random.Generator]
 

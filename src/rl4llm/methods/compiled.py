@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 import numba
 import numpy as np
 
-from rl4llm.adam import BETA1, BETA2, EPSILON
-from rl4llm.arrays import LOG_ZERO, Array
+from rl4llm.core.adam import BETA1, BETA2, EPSILON
+from rl4llm.core.arrays import LOG_ZERO, Array
+from rl4llm.core.kernels import Tokens, compiled, tokens_of
+from rl4llm.core.policy import Policy
+from rl4llm.core.rollouts import Rollouts
+from rl4llm.core.task import Task
 from rl4llm.estimators.estimator import Estimator
-from rl4llm.kernels import Tokens, compiled, tokens_of
 from rl4llm.methods.cohort import Cohort, Streams, Update, uniforms
-from rl4llm.policy import Policy
-from rl4llm.rollouts import Rollouts
-from rl4llm.task import Task
 
 # Momentum that has decayed below this moves nothing, and would soon be subnormal and slow.
 NEGLIGIBLE = 1e-200

@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 import numba
 import numpy as np
 
-from rl4llm.arrays import Array, divide
+from rl4llm.core.arrays import Array, divide
+from rl4llm.core.kernels import compiled
+from rl4llm.core.rollouts import Rollouts
+from rl4llm.core.task import Task
 from rl4llm.estimators import baselines
 from rl4llm.estimators.advantages import Reward
 from rl4llm.estimators.estimator import Estimator
 from rl4llm.estimators.stepwise import NO_SURPRISE, ExactAdvantage, Gae
-from rl4llm.kernels import compiled
 from rl4llm.methods.compiled import CompiledCohort, Tables, softmax
-from rl4llm.rollouts import Rollouts
-from rl4llm.task import Task
 
 
 class Payments(NamedTuple):

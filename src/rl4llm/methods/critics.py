@@ -5,17 +5,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from rl4llm import passes
-from rl4llm.arrays import Array, divide, row_sums
+from rl4llm.core import passes
+from rl4llm.core.arrays import Array, divide, row_sums
+from rl4llm.core.policy import Policy
+from rl4llm.core.rollouts import Rollouts
+from rl4llm.core.task import Task
 from rl4llm.errors import number
 from rl4llm.estimators.advantages import Advantage, Reward
 from rl4llm.estimators.batch import Batch
 from rl4llm.estimators.stepwise import Gae
 from rl4llm.methods.method import Context
 from rl4llm.metrics import expected_reward
-from rl4llm.policy import Policy
-from rl4llm.rollouts import Rollouts
-from rl4llm.task import Task
 
 
 class Critic(ABC):

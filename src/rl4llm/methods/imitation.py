@@ -5,8 +5,12 @@ from functools import cached_property
 
 import numpy as np
 
-from rl4llm import metrics, passes
-from rl4llm.arrays import Array, PerEdge, dots
+from rl4llm import metrics
+from rl4llm.core import passes
+from rl4llm.core.arrays import Array, PerEdge, dots
+from rl4llm.core.optimum import optimal_policy
+from rl4llm.core.policy import Policy
+from rl4llm.core.task import Task
 from rl4llm.errors import flag, number, whole
 from rl4llm.estimators.advantages import Reward
 from rl4llm.estimators.estimator import MAX_GROUPS_PER_BATCH, Estimator
@@ -15,9 +19,6 @@ from rl4llm.estimators.stepwise import Gae
 from rl4llm.methods.cohort import Cohort, Streams, Update, uniforms
 from rl4llm.methods.method import Context, Method
 from rl4llm.methods.policy_gradient import PolicyGradient
-from rl4llm.optimum import optimal_policy
-from rl4llm.policy import Policy
-from rl4llm.task import Task
 
 # Stands for β → 0, where π* is the reference held to its best responses.
 COLDEST = 1e-9

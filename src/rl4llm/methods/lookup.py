@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from rl4llm.core.spelling import canonical, parse_call
+from rl4llm.core.usercode import load_object, names_a_file
 from rl4llm.errors import UsageError, unknown, whole
 from rl4llm.estimators.catalogue import ALIASES, CATALOGUE
 from rl4llm.estimators.estimator import Estimator
@@ -13,8 +15,6 @@ from rl4llm.estimators.lookup import PIECES, EstimatorLike, estimators
 from rl4llm.methods.catalogue import DEFAULT_KL, METHODS, Entry
 from rl4llm.methods.method import Context, Method
 from rl4llm.methods.policy_gradient import PolicyGradient
-from rl4llm.spelling import canonical, parse_call
-from rl4llm.usercode import load_object, names_a_file
 
 MAX_EPOCHS = 1000
 

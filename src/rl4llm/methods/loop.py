@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from rl4llm.adam import LEARNING_RATE
+from rl4llm.core.adam import LEARNING_RATE
+from rl4llm.core.task import Task
 from rl4llm.errors import Rl4llmError, TooLargeError, UsageError, number, unknown, whole
 from rl4llm.estimators.estimator import MAX_GROUP
 from rl4llm.estimators.lookup import DEFAULT_BETA, EstimatorLike
@@ -18,8 +19,7 @@ from rl4llm.methods.lookup import MAX_EPOCHS, Recipe, check_options, recipe
 from rl4llm.methods.method import Context, Method
 from rl4llm.methods.recorder import Recorder
 from rl4llm.methods.results import Training, signature_of
-from rl4llm.task import Task
-from rl4llm.tasks import make_task
+from rl4llm.tasks.catalogue import make_task
 
 # The share of the learning rate that is left, against the share of the steps that are done.
 DECAYS: dict[str, Callable[[float], float]] = {

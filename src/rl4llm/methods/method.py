@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from rl4llm.arrays import Array
+from rl4llm.core.arrays import Array
+from rl4llm.core.policy import Policy
+from rl4llm.core.task import Task
 from rl4llm.methods.cohort import Cohort, Streams, Update
-from rl4llm.policy import Policy
-from rl4llm.task import Task
 
 
 @dataclass(frozen=True, eq=False)

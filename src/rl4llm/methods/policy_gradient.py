@@ -7,7 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from rl4llm.arrays import Array, row_sums
+from rl4llm.core.arrays import Array, row_sums
+from rl4llm.core.policy import Policies, Policy
+from rl4llm.core.rollouts import Rollouts
+from rl4llm.core.task import Task
 from rl4llm.errors import UsageError
 from rl4llm.estimators.advantages import Reward
 from rl4llm.estimators.batch import Batch
@@ -18,9 +21,6 @@ from rl4llm.exact.results import NoRoute
 from rl4llm.methods.cohort import Cohort, Streams, Update, fields_of, uniforms
 from rl4llm.methods.critics import Critic
 from rl4llm.methods.method import Context, Method
-from rl4llm.policy import Policies, Policy
-from rl4llm.rollouts import Rollouts
-from rl4llm.task import Task
 
 # Dynamic sampling gives up on a group after this many draws, and the group then adds nothing.
 MAX_DRAWS = 64

@@ -7,12 +7,12 @@ from functools import cached_property
 
 import numpy as np
 
-from rl4llm.arrays import Array
+from rl4llm.core.arrays import Array
+from rl4llm.core.policy import Policy
+from rl4llm.core.rollouts import Rollouts, grad_log_likelihood, listing
 from rl4llm.errors import TooLargeError, UsageError, flag, whole
 from rl4llm.methods.cohort import Cohort, Streams, Update, fields_of, uniforms
 from rl4llm.methods.method import Context, Method
-from rl4llm.policy import Policy
-from rl4llm.rollouts import Rollouts, grad_log_likelihood, listing
 
 MAX_BATCH = 100_000
 # The expected update sums over every pair of responses at every step.

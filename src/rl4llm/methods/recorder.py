@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from rl4llm import metrics
-from rl4llm.arrays import Array
+from rl4llm.core.arrays import Array
+from rl4llm.core.optimum import optimal_policy
+from rl4llm.core.policy import Policy
 from rl4llm.errors import UsageError
 from rl4llm.methods.cohort import Cohort
 from rl4llm.methods.method import Method
 from rl4llm.methods.results import Run
-from rl4llm.optimum import optimal_policy
-from rl4llm.policy import Policy
 
 _MEASURING_STREAM = 1
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from rl4llm.arrays import Array
+from rl4llm.core.arrays import Array
+from rl4llm.core.policy import Policy
+from rl4llm.core.task import Task
 from rl4llm.errors import UsageError, unknown, whole
-from rl4llm.policy import Policy
-from rl4llm.task import Task
 
 FIGURES = (
     "reward", "gold_reward", "entropy", "kl_to_ref", "kl_to_optimal", "length", "variance", "variance_stderr",

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from rl4llm.comparison import Comparison, Row
+from rl4llm.analyses.comparison import Comparison, Row
+from rl4llm.core.task import Task
 from rl4llm.exact.figures import HEADLINE
 from rl4llm.report import verdicts
 from rl4llm.report.data import to_json, write_csv
 from rl4llm.report.terminal import Table, bullets, figure, say, show
-from rl4llm.task import Task
 
 MAX_PROMPT_COLUMNS = 6
 MAX_POSITION_COLUMNS = 6
@@ -190,7 +190,7 @@ def print_comparison(comparison: Comparison, *, per_prompt: bool = False) -> Non
 
 def write_comparison(comparison: Comparison, folder: Path) -> list[Path]:
     """compare.html, .png, .csv and .json."""
-    from rl4llm.files.disk import write_text
+    from rl4llm.core.disk import write_text
     from rl4llm.report import style
     from rl4llm.report.comparison_figure import comparison_figure, position_figure
     from rl4llm.report.page import write_page

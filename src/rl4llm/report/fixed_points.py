@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rl4llm.exact.rest import FixedPoint, FixedPoints
+from rl4llm.analyses.fixed_points import FixedPoint, FixedPoints
 from rl4llm.report.comparison import describe
 from rl4llm.report.data import to_json, write_csv
 from rl4llm.report.terminal import Table, figure, say, show
@@ -134,7 +134,7 @@ def fixed_point_figure(found: FixedPoints) -> "Figure":
 
 def write_fixed_points(found: FixedPoints, folder: Path) -> list[Path]:
     """fixed-point.html, .png, .csv and .json."""
-    from rl4llm.files.disk import write_text
+    from rl4llm.core.disk import write_text
     from rl4llm.report import style
     from rl4llm.report.page import write_page
 

@@ -2,14 +2,14 @@
 
 from typing import Any
 
+from rl4llm.core.spelling import defaults
 from rl4llm.estimators.catalogue import CATALOGUE
 from rl4llm.estimators.kl import KINDS
 from rl4llm.estimators.normalisers import AGGREGATIONS
 from rl4llm.estimators.ratios import RATIOS
 from rl4llm.methods.catalogue import METHODS
 from rl4llm.report.terminal import Table, say, show
-from rl4llm.spelling import defaults
-from rl4llm.tasks import TASKS
+from rl4llm.tasks.catalogue import TASKS
 
 _TITLES = {
     "estimator": "Estimators: each token's weight. r̄ and σ are the group's, len the response's, L the limit",

@@ -5,7 +5,7 @@ from typing import Any
 
 import jinja2
 
-from rl4llm.files.disk import write_text
+from rl4llm.core.disk import write_text
 from rl4llm.report.data import FORMAT
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from rl4llm.core.disk import output_folder
 from rl4llm.errors import UsageError
-from rl4llm.files.disk import output_folder
 from rl4llm.files.probe_log import LOG_NAME, read_probe_log
 from rl4llm.files.runs import find_run, load_training
 from rl4llm.report.probe_figure import probe_figure

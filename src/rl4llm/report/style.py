@@ -13,7 +13,7 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
 
-from rl4llm.files.disk import replacing
+from rl4llm.core.disk import replacing
 
 # The Okabe–Ito colours and Paul Tol's muted ones, both made for colour-blind readers.
 PALETTE = (

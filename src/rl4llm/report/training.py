@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rl4llm.files.disk import write_text
+from rl4llm.core.disk import write_text
 from rl4llm.methods.recorder import variance_draws
 from rl4llm.methods.results import FIGURES, Run, Training
 from rl4llm.report.data import to_json, write_csv

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rl4llm.comparison import Comparison, Row
+from rl4llm.analyses.comparison import Comparison, Row
 from rl4llm.estimators.advantages import Centred, Reward
 from rl4llm.estimators.baselines import prompt_value
 from rl4llm.report.terminal import figure

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from rl4llm.core.usercode import names_a_file
 from rl4llm.errors import TooLargeError, UsageError
 from rl4llm.files.runs import find_run, split_choice
-from rl4llm.usercode import names_a_file
 
 MAX_BYTES = 50_000_000
 # `sys.modules` and `sys.path` are shared by a worker's threads.

@@ -9,12 +9,12 @@ from functools import cached_property
 from typing import Any
 
 import rl4llm
+from rl4llm.core.usercode import describe
 from rl4llm.errors import Rl4llmError
 from rl4llm.report.data import plain
 from rl4llm.sweep.attachments import Attachment, Unpacked, unpacked
 from rl4llm.sweep.grid import SET
 from rl4llm.sweep.keys import TASK_AXES
-from rl4llm.usercode import describe
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rl4llm.core.disk import read_text
+from rl4llm.core.spelling import canonical, parse_settings
 from rl4llm.errors import UsageError, unknown
 from rl4llm.estimators.catalogue import BASIC, CATALOGUE
-from rl4llm.files.disk import read_text
-from rl4llm.spelling import canonical, parse_settings
 from rl4llm.sweep import values
 from rl4llm.sweep.keys import AXES, COMMANDS, Axis, key_for, tidy
 

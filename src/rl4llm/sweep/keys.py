@@ -4,17 +4,17 @@ import difflib
 import re
 from dataclasses import dataclass
 
+from rl4llm.core.spelling import canonical
+from rl4llm.core.usercode import names_a_file
 from rl4llm.errors import UsageError, unknown
 from rl4llm.estimators.estimator import MAX_GROUP
 from rl4llm.estimators.kl import KL
 from rl4llm.estimators.ratios import ratio_rule
 from rl4llm.methods.lookup import MAX_EPOCHS
 from rl4llm.methods.loop import DECAYS, MAX_RECORDS, MAX_STEPS
-from rl4llm.spelling import canonical
 from rl4llm.sweep import values
 from rl4llm.sweep.values import Reader, integer, real
-from rl4llm.tasks import TASKS
-from rl4llm.usercode import names_a_file
+from rl4llm.tasks.catalogue import TASKS
 
 COMMANDS = ("compare", "train", "fixed-point")
 _COMPARE, _TRAIN = ("compare",), ("train",)

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from rl4llm.files.disk import write_text
+from rl4llm.core.disk import write_text
 from rl4llm.report import terminal
 from rl4llm.report.data import flatten, to_json, write_csv
 from rl4llm.report.terminal import Table

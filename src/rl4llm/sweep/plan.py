@@ -5,16 +5,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from rl4llm.core.spelling import parse_call
+from rl4llm.core.usercode import load_object
 from rl4llm.errors import Rl4llmError, UsageError, unknown
 from rl4llm.estimators import lookup
 from rl4llm.methods.catalogue import METHODS
 from rl4llm.methods.lookup import recipe
-from rl4llm.spelling import parse_call
 from rl4llm.sweep.attachments import Attachment, attach, locate, unpacked
 from rl4llm.sweep.cell import Cell, explain
 from rl4llm.sweep.grid import SET, Grid
-from rl4llm.tasks import TASKS
-from rl4llm.usercode import load_object
+from rl4llm.tasks.catalogue import TASKS
 
 
 @dataclass(frozen=True)

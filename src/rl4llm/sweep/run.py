@@ -7,8 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from rl4llm.core.disk import output_folder
 from rl4llm.errors import Rl4llmError, UsageError, whole
-from rl4llm.files.disk import output_folder
 from rl4llm.sweep import summary
 from rl4llm.sweep.cell import Outcome
 from rl4llm.sweep.cluster import check_scheduler, run_on_cluster

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from rl4llm.core.disk import output_folder, write_text
 from rl4llm.errors import UsageError
-from rl4llm.files.disk import output_folder, write_text
 from rl4llm.sweep.cell import Cell, Outcome
 from rl4llm.sweep.grid import Grid
 

@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from rl4llm.core.spelling import parse_value
 from rl4llm.errors import TooLargeError, UsageError, flag, number, whole
-from rl4llm.spelling import parse_value
 
 MAX_CELLS = 50_000
 # Takes the key as it was written, and one of its values.

@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from rl4llm.core.policy import Policy
+from rl4llm.core.task import Task
 from rl4llm.errors import unknown
-from rl4llm.policy import Policy
-from rl4llm.task import Task
 from rl4llm.toy_language import default_testbed
 
 CONFIDENCES = np.array([0.1, 0.3, 0.5, 0.7, 0.9])

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from rl4llm import passes
-from rl4llm.arrays import LOG_ZERO
-from rl4llm.policy import Policy
-from rl4llm.task import Task
+from rl4llm.core import passes
+from rl4llm.core.arrays import LOG_ZERO
+from rl4llm.core.policy import Policy
+from rl4llm.core.task import Task
 from rl4llm.toy_language import default_testbed
 
 

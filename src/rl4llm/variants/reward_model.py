@@ -8,11 +8,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from rl4llm.arrays import Array
+from rl4llm.core.arrays import Array
+from rl4llm.core.language import list_responses
+from rl4llm.core.rollouts import sample
+from rl4llm.core.task import Task
 from rl4llm.errors import TooLargeError, UsageError, whole
-from rl4llm.language import list_responses
-from rl4llm.rollouts import sample
-from rl4llm.task import Task
 from rl4llm.toy_language import default_testbed
 
 SHARPNESS = 3.0

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from rl4llm.policy import Policy
-from rl4llm.task import Task
+from rl4llm.core.policy import Policy
+from rl4llm.core.task import Task
 from rl4llm.toy_language import default_testbed
 
 FREQUENCIES = np.array([0.40, 0.30, 0.15, 0.10, 0.05])

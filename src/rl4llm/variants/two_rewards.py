@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from rl4llm.core.task import Task
 from rl4llm.errors import UsageError
-from rl4llm.task import Task
 from rl4llm.toy_language import eos_testbed
 
 BREVITY_BONUS = 0.25

@@ -1,6 +1,6 @@
 import pytest
 
-from rl4llm.audit.trainers import load_target
+from rl4llm.losses.trainers import load_target
 
 
 @pytest.fixture

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rl4llm.audit.trainers.config_values import coerce, read_yaml, show
 from rl4llm.errors import UsageError
+from rl4llm.losses.trainers.config_values import coerce, read_yaml, show
 
 
 @pytest.mark.parametrize(

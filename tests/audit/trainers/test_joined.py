@@ -7,9 +7,9 @@ pytest.importorskip("torch")
 
 from rl4llm.audit.checks import run_check
 from rl4llm.audit.run import opened
-from rl4llm.audit.script import Layout
-from rl4llm.audit.trainers import all_settings
 from rl4llm.errors import UsageError
+from rl4llm.losses.script import Layout
+from rl4llm.losses.trainers import all_settings
 from tests.audit.trainers import tiny_task as task
 
 

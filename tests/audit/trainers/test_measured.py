@@ -6,7 +6,7 @@ import pytest
 torch = pytest.importorskip("torch")
 pytest.importorskip("trl")
 
-from rl4llm.audit.script import Layout  # noqa: E402
+from rl4llm.losses.script import Layout  # noqa: E402
 from tests.audit.trainers import tiny_task as task  # noqa: E402
 
 FLOAT32 = 2e-5

@@ -3,7 +3,7 @@ from importlib import import_module
 
 import pytest
 
-from rl4llm.audit.trainers.stand_ins import stand_ins
+from rl4llm.losses.trainers.stand_ins import stand_ins
 
 SOURCE = """
 import gpu_only.cluster

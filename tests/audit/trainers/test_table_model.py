@@ -4,7 +4,7 @@ import pytest
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
-from rl4llm.audit.trainers.table_model import save_as_reference, table_model, table_tokenizer  # noqa: E402
+from rl4llm.losses.trainers.table_model import save_as_reference, table_model, table_tokenizer  # noqa: E402
 
 LOGITS = np.log([[0.7, 0.1, 0.2], [0.1, 0.3, 0.6]])
 NEXT_STATE = np.array([[1, 1, -1], [-1, -1, -1]])

@@ -6,10 +6,10 @@ import pytest
 
 trl = pytest.importorskip("trl")
 
-from rl4llm.audit.script import Layout  # noqa: E402
-from rl4llm.audit.trainers import all_settings  # noqa: E402
-from rl4llm.audit.trainers.trl_config import ON_CPU, resolve  # noqa: E402
 from rl4llm.errors import UsageError  # noqa: E402
+from rl4llm.losses.script import Layout  # noqa: E402
+from rl4llm.losses.trainers import all_settings  # noqa: E402
+from rl4llm.losses.trainers.trl_config import ON_CPU, resolve  # noqa: E402
 
 RECIPE = Path(__file__).parents[3] / "examples" / "grpo_recipe.yaml"
 CLEAN = "run_name: café\nbeta: 0.0001\nnum_generations: 4\nuse_vllm: true\nreward_weights: [1.0, 0.5]\n"

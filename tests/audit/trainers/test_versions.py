@@ -2,8 +2,8 @@ from importlib import metadata
 
 import pytest
 
-from rl4llm.audit.trainers import TRAINERS, versions
 from rl4llm.errors import UsageError
+from rl4llm.losses.trainers import TRAINERS, versions
 
 
 @pytest.mark.parametrize("name", TRAINERS)

@@ -8,7 +8,7 @@ import itertools
 import numpy as np
 import torch
 
-from rl4llm.audit.script import Layout, Script
+from rl4llm.losses.script import Layout, Script
 
 VOCAB, EOS, PAD = 12, 11, 10
 RESPONSES = [(1, EOS), (2, EOS), (1, 1, EOS), (1, 2, EOS), (2, 1, EOS), (2, 2, EOS)]

@@ -7,8 +7,8 @@ import numpy as np
 from rl4llm.audit import batches
 from rl4llm.audit.bench import TOLERANCE, Bench
 from rl4llm.audit.findings import Check, Skip, example, percent
-from rl4llm.audit.script import Floats, Script
-from rl4llm.audit.target import Feature
+from rl4llm.losses.script import Floats, Script
+from rl4llm.losses.target import Feature
 
 KIND = "log-probs misaligned"
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from rl4llm.audit.bench import TOLERANCE, Bench
 from rl4llm.audit.findings import Check, Example, Skip, cosine, example, gap, moved, scale
-from rl4llm.audit.script import Layout, Script
+from rl4llm.losses.script import Layout, Script
 
 KIND = "batch split"
 _BATCH_STATISTICS = 0.1

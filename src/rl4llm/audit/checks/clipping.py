@@ -12,8 +12,8 @@ import numpy as np
 from rl4llm.audit import batches, ratios
 from rl4llm.audit.bench import Bench, Crash
 from rl4llm.audit.findings import Check, Example, Skip, example, gap
-from rl4llm.audit.target import Feature
 from rl4llm.errors import Rl4llmError
+from rl4llm.losses.target import Feature
 
 KIND = "clipping"
 _SIGN = {1: "positive", -1: "negative"}

@@ -9,8 +9,8 @@ import numpy as np
 from rl4llm.audit import batches
 from rl4llm.audit.bench import TOLERANCE, Bench
 from rl4llm.audit.findings import Check, Skip, example, gap, moved
-from rl4llm.audit.script import Script
-from rl4llm.audit.target import Feature
+from rl4llm.losses.script import Script
+from rl4llm.losses.target import Feature
 
 KIND = "GAE through masked tokens"
 _UNCHANGED = "masked tokens inside a response leave the others' advantages unchanged"

@@ -14,8 +14,8 @@ import numpy as np
 from rl4llm.audit import batches
 from rl4llm.audit.bench import TOLERANCE, Bench, Crash
 from rl4llm.audit.findings import Check, Skip, example, gap, moved, scale
-from rl4llm.audit.script import Floats, Ints, Script
-from rl4llm.audit.target import Feature
+from rl4llm.losses.script import Floats, Ints, Script
+from rl4llm.losses.target import Feature
 
 KIND = "groups mixed"
 _REWARDS = (1.0, 0.0, 0.3, 0.9, 0.1, 0.6, 0.2, 0.8, 0.45, 0.05, 0.7)

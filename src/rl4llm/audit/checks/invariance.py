@@ -9,7 +9,7 @@ import numpy as np
 
 from rl4llm.audit.bench import TOLERANCE, Bench
 from rl4llm.audit.findings import Example, Skip, example, gap, scale
-from rl4llm.audit.script import Script
+from rl4llm.losses.script import Script
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,8 @@ from scipy.optimize import nnls
 from rl4llm.audit import batches
 from rl4llm.audit.bench import Bench, Crash
 from rl4llm.audit.findings import Check, Skip, cosine, example, gap, percent, scale
-from rl4llm.audit.script import Floats, Ints, Script
-from rl4llm.audit.target import Feature
+from rl4llm.losses.script import Floats, Ints, Script
+from rl4llm.losses.target import Feature
 
 KIND = "KL gradient"
 _MATCH = 2e-3

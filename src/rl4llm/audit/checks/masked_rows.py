@@ -10,8 +10,8 @@ import numpy as np
 from rl4llm.audit import batches
 from rl4llm.audit.bench import TOLERANCE, Bench
 from rl4llm.audit.findings import STATUSES, Check, Skip, example, gap, moved, scale
-from rl4llm.audit.script import Floats, Script
-from rl4llm.audit.target import Feature
+from rl4llm.losses.script import Floats, Script
+from rl4llm.losses.target import Feature
 
 KIND = "masked rows count"
 Term = Callable[[Script], tuple[Floats, Floats]]

@@ -9,7 +9,7 @@ import numpy as np
 
 from rl4llm.audit.bench import Bench
 from rl4llm.audit.findings import Check, Skip, example, gap
-from rl4llm.audit.target import Feature
+from rl4llm.losses.target import Feature
 
 KIND = "non-finite values in masked slots"
 _CAUSE = (

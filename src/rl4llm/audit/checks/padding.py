@@ -10,8 +10,8 @@ from rl4llm.audit import batches
 from rl4llm.audit.bench import TOLERANCE, Bench
 from rl4llm.audit.checks.invariance import first_difference
 from rl4llm.audit.findings import Check, Skip, example, gap, moved, percent
-from rl4llm.audit.script import ROLES, Script
-from rl4llm.audit.target import Feature
+from rl4llm.losses.script import ROLES, Script
+from rl4llm.losses.target import Feature
 
 KIND = "padding enters"
 _WIDTH_CAUSE = (

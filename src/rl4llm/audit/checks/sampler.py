@@ -7,8 +7,8 @@ import numpy as np
 from rl4llm.audit import batches, ratios
 from rl4llm.audit.bench import TOLERANCE, Bench
 from rl4llm.audit.findings import Check, Skip, cosine, example, gap, moved, percent, scale
-from rl4llm.audit.script import Floats, Script
-from rl4llm.audit.target import Feature
+from rl4llm.losses.script import Floats, Script
+from rl4llm.losses.target import Feature
 
 KIND = "sampler and scorer differ"
 

@@ -8,8 +8,8 @@ from rl4llm.audit import batches, ratios
 from rl4llm.audit.bench import TOLERANCE, Bench
 from rl4llm.audit.checks.clipping import both_signs_cut, stale_example
 from rl4llm.audit.findings import Check, Skip, example, gap
-from rl4llm.audit.script import Floats, Script
-from rl4llm.audit.target import Feature
+from rl4llm.losses.script import Floats, Script
+from rl4llm.losses.target import Feature
 
 KIND = "stop-gradient"
 _CHANCES = (0.9, 0.3, 0.02)

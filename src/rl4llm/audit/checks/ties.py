@@ -10,8 +10,8 @@ import numpy as np
 from rl4llm.audit import batches
 from rl4llm.audit.bench import TOLERANCE, Bench
 from rl4llm.audit.findings import Check, Skip, Status, example, gap
-from rl4llm.audit.script import Script
-from rl4llm.audit.target import Feature
+from rl4llm.losses.script import Script
+from rl4llm.losses.target import Feature
 
 KIND = "ties and gaps"
 _BLOWN_UP = 30.0

@@ -8,8 +8,8 @@ import numpy as np
 
 from rl4llm.audit.bench import Bench
 from rl4llm.audit.findings import Check, Skip, example
-from rl4llm.audit.script import Bools, Floats, Script
-from rl4llm.audit.target import Feature
+from rl4llm.losses.script import Bools, Floats, Script
+from rl4llm.losses.target import Feature
 
 KIND = "wrong tokens trained"
 _EOS_CAUSE = (

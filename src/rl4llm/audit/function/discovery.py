@@ -9,10 +9,10 @@ import numpy as np
 
 from rl4llm.audit import batches
 from rl4llm.audit.bench import TOLERANCE, Bench, Crash
-from rl4llm.audit.function.call import EOS_NAMES, PAD_NAMES, Call
-from rl4llm.audit.script import Script
-from rl4llm.audit.target import Feature
 from rl4llm.errors import UsageError
+from rl4llm.losses.call import EOS_NAMES, PAD_NAMES, Call
+from rl4llm.losses.script import Script
+from rl4llm.losses.target import Feature
 
 Found = dict[str, Any]
 

@@ -11,8 +11,8 @@ from functools import partial
 from types import CodeType
 from typing import Any
 
-from rl4llm.audit.function.call import Call
-from rl4llm.audit.target import Option, Target
+from rl4llm.losses.call import Call
+from rl4llm.losses.target import Option, Target
 
 _BOOKKEEPING = re.compile(
     r"^_|^(return|log|print|compute|with|collect|track|report)_(?!ratio)|^(log|name|seed|tag|prefix)$"

@@ -13,13 +13,13 @@ import torch
 
 from rl4llm.audit.bench import TOLERANCE, Bench, Crash
 from rl4llm.audit.findings import gap
-from rl4llm.audit.function.call import EOS_NAMES, PAD_NAMES, Call, Conventions
 from rl4llm.audit.function.discovery import DISCOVERIES, built_in_temperature
 from rl4llm.audit.function.options import is_read, options_of, own_parameters
-from rl4llm.audit.script import Layout, Outcome, Script
-from rl4llm.audit.target import Description, Feature, Option, Target, Traits
+from rl4llm.core.usercode import describe
 from rl4llm.errors import UsageError, number, whole
-from rl4llm.usercode import describe
+from rl4llm.losses.call import EOS_NAMES, PAD_NAMES, Call, Conventions
+from rl4llm.losses.script import Layout, Outcome, Script
+from rl4llm.losses.target import Description, Feature, Option, Target, Traits
 
 _VOCAB = 12
 _KL_WEIGHT = re.compile(r"^(kl_)?beta$|^beta_kl$|^kl_(loss_)?(coef|weight|penalty)")

@@ -14,7 +14,7 @@ from rl4llm.audit.bench import TOLERANCE, Bench, Crash
 from rl4llm.audit.findings import Skip
 from rl4llm.audit.identity import naming, off_policy, on_policy, pairs, side_terms
 from rl4llm.audit.identity.model import MATCH, Identity, Model, Observed, extremes, misfit, observe, scripts
-from rl4llm.audit.target import Feature
+from rl4llm.losses.target import Feature
 
 
 def identify(bench: Bench) -> tuple[Identity, Model | None]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rl4llm.arrays import Array, divide
+from rl4llm.core.arrays import Array, divide
 from rl4llm.estimators.advantages import Advantage, Standardised
 from rl4llm.estimators.batch import Batch, Group
 from rl4llm.estimators.stepwise import Gae

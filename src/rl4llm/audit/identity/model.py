@@ -12,11 +12,11 @@ from rl4llm.audit import batches
 from rl4llm.audit.bench import Bench, Crash
 from rl4llm.audit.findings import Skip, gap, percent
 from rl4llm.audit.identity.extras import LateKl, Penalised
-from rl4llm.audit.script import Floats, Outcome, Role, Script
-from rl4llm.audit.target import Feature
 from rl4llm.estimators.advantages import Reward
 from rl4llm.estimators.batch import Batch
 from rl4llm.estimators.estimator import Estimator
+from rl4llm.losses.script import Floats, Outcome, Role, Script
+from rl4llm.losses.target import Feature
 
 MATCH = 2e-5
 """The relative error within which two gradients are equal: some hundred float32 roundings."""

@@ -10,13 +10,13 @@ from typing import Any
 from rl4llm.audit.bench import Bench
 from rl4llm.audit.identity.extras import Discounted, Guarded
 from rl4llm.audit.identity.model import Identity, Model, no_match, shortest
+from rl4llm.core.spelling import defaults
 from rl4llm.estimators.advantages import Advantage, Centred, Reward
 from rl4llm.estimators.catalogue import CATALOGUE, Entry
 from rl4llm.estimators.estimator import Estimator
 from rl4llm.estimators.normalisers import Whiten
 from rl4llm.estimators.ratios import RATIOS, Clip, Masked, Ratio, Truncated
 from rl4llm.estimators.stepwise import Gae
-from rl4llm.spelling import defaults
 
 ADVANTAGE = "its advantage or aggregation"
 STALE = "how it weights stale samples"

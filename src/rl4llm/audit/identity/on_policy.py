@@ -23,8 +23,6 @@ from rl4llm.audit.identity.model import (
     scripts,
     shortest,
 )
-from rl4llm.audit.script import Floats, Script
-from rl4llm.audit.target import Feature
 from rl4llm.estimators import baselines
 from rl4llm.estimators.advantages import (
     Advantage,
@@ -38,6 +36,8 @@ from rl4llm.estimators.advantages import (
 from rl4llm.estimators.estimator import Estimator
 from rl4llm.estimators.normalisers import Whiten
 from rl4llm.estimators.stepwise import Gae
+from rl4llm.losses.script import Floats, Script
+from rl4llm.losses.target import Feature
 
 _EPSILONS = (
     *(float(f"1e-{power}") for power in range(16, 2, -1)),

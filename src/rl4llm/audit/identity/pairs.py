@@ -12,7 +12,7 @@ from rl4llm.audit import batches
 from rl4llm.audit.bench import Bench
 from rl4llm.audit.findings import gap, scale
 from rl4llm.audit.identity.model import MATCH, Identity, Observed, no_match, observe, shortest
-from rl4llm.audit.script import Floats, Script
+from rl4llm.losses.script import Floats, Script
 
 # Minus each loss's derivative in Δ, from β and the label smoothing.
 _PULLS: dict[str, Callable[[Floats, float, float], Floats]] = {

@@ -23,10 +23,10 @@ from rl4llm.audit.identity.model import (
     scripts,
     shortest,
 )
-from rl4llm.audit.target import Feature
 from rl4llm.estimators.advantages import Reward
 from rl4llm.estimators.kl import KINDS, KL
 from rl4llm.estimators.stepwise import Gae
+from rl4llm.losses.target import Feature
 
 Mismatch = tuple[str, float]
 

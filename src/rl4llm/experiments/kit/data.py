@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from rl4llm.arrays import Array
+from rl4llm.core.arrays import Array
 
 Row: TypeAlias = Mapping[str, Any]
 Rows: TypeAlias = Iterator[Row]

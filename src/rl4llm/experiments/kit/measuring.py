@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import logit
 
 from rl4llm import Policy, Task, compare, metrics, optimal_policy
-from rl4llm.arrays import Array
+from rl4llm.core.arrays import Array
 from rl4llm.experiments.kit.data import Rows
 from rl4llm.methods import Run
 

@@ -1,0 +1,246 @@
+"""`fixed_point`: where an estimator's expected update comes to rest, and how far that is from π*."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from rl4llm import metrics
+from rl4llm.analyses.solver import Rest, polish, pull, restrained, solve
+from rl4llm.core.arrays import Array
+from rl4llm.core.optimum import SMALLEST_BETA, optimal_policy
+from rl4llm.core.policy import Policy
+from rl4llm.core.task import Task
+from rl4llm.errors import UsageError
+from rl4llm.estimators import lookup
+from rl4llm.estimators.estimator import Estimator
+from rl4llm.estimators.lookup import DEFAULT_BETA, EstimatorLike
+from rl4llm.exact.results import NoRoute
+from rl4llm.tasks.catalogue import make_task
+
+_LOG_BETAS = (np.log(SMALLEST_BETA) + 1e-9, np.log(1e9))
+# Two roots further apart than this, in nats, are different.
+_APART = 1e-7
+
+
+@dataclass(frozen=True)
+class FixedPoint:
+    """One estimator on one prompt, or the mean over "all". docs/fixed-points.md defines each figure."""
+
+    estimator: str
+    prompt: int | str
+    group_size: int
+    kl: str | None
+    beta: float
+    reward: float | None = None
+    kl_to_ref: float | None = None
+    kl_to_optimal: float | None = None
+    residual: float | None = None
+    converged: bool = False
+    boundary: bool = False
+    nearest_beta: float | None = None
+    kl_to_nearest: float | None = None
+    other_roots: tuple[Mapping[str, float | None], ...] = ()
+    note: str | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+@dataclass(frozen=True, eq=False)
+class FixedPoints:
+    """The rows, and the policy at which each estimator stopped (absent where it could not be followed)."""
+
+    rows: tuple[FixedPoint, ...]
+    task: Task = field(repr=False)
+    policies: Mapping[str, Policy] = field(repr=False)
+
+    def row(self, estimator: str, prompt: int | str = "all") -> FixedPoint:
+        for row in self.rows:
+            if (row.estimator, row.prompt) == (estimator, prompt):
+                return row
+        raise UsageError(f"there is no fixed point of {estimator!r} on prompt {prompt!r} here")
+
+    def frontier(self, betas: Iterable[float] | None = None) -> tuple[Array, Array]:
+        """π*'s KL to the reference and reward, as means over prompts: at these β, or over a wide range."""
+        task = self.task
+        betas = _reward_span(task) * np.geomspace(30, 0.02, 48) if betas is None else betas
+        optima = (optimal_policy(task, max(beta, SMALLEST_BETA)) for beta in betas)
+        points = np.array(
+            [[metrics.kl_to_ref(task, each), metrics.expected_reward(task, each)] for each in optima]
+        )
+        return points[:, 0] @ task.prompt_weights, points[:, 1] @ task.prompt_weights
+
+
+def fixed_point(
+    estimators: EstimatorLike | Iterable[EstimatorLike],
+    task: str | Task = "default",
+    *,
+    group_size: int = 8,
+    kl: str | None = "k1-reward",
+    beta: float = DEFAULT_BETA,
+    settings: Mapping[str, Any] | None = None,
+    **pieces: Any,
+) -> FixedPoints:
+    """The limit of each estimator's expected update from the reference, with any other roots that are found.
+
+    `kl` and `beta` go to estimators that have no KL term of their own. The other arguments are `compare`'s.
+    """
+    specs = lookup.as_list(estimators)
+    if not specs:
+        raise UsageError("name at least one estimator, as in: rl4llm fixed-point rloo --kl k3-loss")
+    chosen = lookup.estimators(specs, settings, kl=kl or "none", beta=beta, **pieces)
+    chosen = [
+        replace(each, kl=spec.kl) if isinstance(spec, Estimator) and spec.kl else each
+        for spec, each in zip(specs, chosen, strict=True)
+    ]
+    for estimator in chosen:
+        estimator.check_group(group_size)
+    task, rows, policies = make_task(task), [], {}
+    for estimator in chosen:
+        blank = FixedPoint(
+            estimator.name, "all", group_size, estimator.kl.kind if estimator.kl else None, estimator.beta
+        )
+        try:
+            rest, others, note = _roots(task, estimator, group_size)
+        except NoRoute as reason:
+            note = f"its expected update has no exact route, since {reason}: follow it with `rl4llm train`"
+            rows += [replace(blank, prompt=prompt, note=note) for prompt in [*range(task.n_prompts), "all"]]
+            continue
+        rows += _rows(task, blank, rest, others, note)
+        policies[estimator.name] = rest.policy
+    return FixedPoints(tuple(rows), task, policies)
+
+
+def _roots(task: Task, estimator: Estimator, size: int) -> tuple[Rest, list[Rest], str | None]:
+    """The limit from the reference, the limits from other starts, and a caveat."""
+    try:
+        rest = solve(task, estimator, size, task.reference)
+    except NoRoute:
+        if (known := _optimum_as_root(task, estimator, size)) is None:
+            raise
+        return (
+            known,
+            [],
+            "π* is a root, as all responses earn the same there; the way to it has no exact route",
+        )
+    if not (task.reference.tabular and restrained(estimator)):
+        return rest, [], None
+    with np.errstate(all="ignore"):
+        if pull(task, estimator, size, rest.policy).linear:
+            return rest, [], None
+    # Start again from a policy that nearly always succeeds, and from one that nearly always fails.
+    starts = [optimal_policy(task.shifted(scale=sign), _reward_span(task) / 16) for sign in (1, -1)]
+    others = [solve(task, estimator, size, start) for start in starts]
+    # Between two roots that attract lies one that repels.
+    for other in others[:]:
+        if (rest.converged & other.converged & (metrics.kl(task, rest.policy, other.policy) > _APART)).any():
+            halfway = Policy((rest.policy.logprobs + other.policy.logprobs) / 2)
+            others.append(polish(task, estimator, size, halfway))
+    return rest, others, None
+
+
+def _reward_span(task: Task) -> float:
+    """About how much one token can change the reward."""
+    along = 0.0 if task.edge_rewards is None else np.ptp(task.edge_rewards)
+    return max(float(np.ptp(task.outcomes)), float(along), 1e-6)
+
+
+def _optimum_as_root(task: Task, estimator: Estimator, size: int) -> Rest | None:
+    """With k1 in the reward all responses earn β·log Z at π*: an advantage that is 0 on ties rests there."""
+    kl = estimator.kl_in("reward")
+    if kl is None or kl.exponential or task.chances is not None or not task.reference.tabular:
+        return None
+    if estimator.dynamic or estimator.entropy_bonus:
+        return None
+    best = optimal_policy(task, kl.beta)
+    earned = metrics.expected_reward(task, best) - kl.beta * metrics.kl_to_ref(task, best)
+    tied = replace(
+        task, outcomes=np.broadcast_to(earned[:, None, None], task.outcomes.shape), edge_rewards=None
+    )
+    with np.errstate(all="ignore"):
+        residual = pull(tied, replace(estimator, kl=None), size, best).residual
+    return (
+        Rest(best, residual, residual < 1e-9, np.zeros(len(earned), dtype=bool))
+        if (residual < 1e-9).all()
+        else None
+    )
+
+
+def _figures(task: Task, policy: Policy, beta: float) -> dict[str, Array]:
+    figures = {"reward": metrics.expected_reward(task, policy), "kl_to_ref": metrics.kl_to_ref(task, policy)}
+    if beta >= SMALLEST_BETA:
+        figures["kl_to_optimal"] = metrics.kl_to_optimal(task, policy, beta)
+    return figures
+
+
+def _rows(
+    task: Task, blank: FixedPoint, rest: Rest, others: list[Rest], caveat: str | None
+) -> list[FixedPoint]:
+    figures = _figures(task, rest.policy, blank.beta)
+    roots: list[list[dict[str, float | None]]] = [[] for _ in range(task.n_prompts)]
+    for index, other in enumerate(others):
+        new = other.converged.copy()
+        for known in (rest, *others[:index]):
+            new &= ~known.converged | (metrics.kl(task, known.policy, other.policy) > _APART)
+        found = _figures(task, other.policy, blank.beta)
+        for prompt in map(int, np.flatnonzero(new)):
+            roots[prompt].append({name: float(values[prompt]) for name, values in found.items()})
+    rows = []
+    for prompt, weights in enumerate([*np.eye(task.n_prompts), task.prompt_weights]):
+        used, each = weights > 0, prompt < task.n_prompts
+        row = replace(
+            blank,
+            prompt=prompt if each else "all",
+            residual=float(rest.residual[used].max()) if np.isfinite(rest.residual[used]).all() else None,
+            converged=bool(rest.converged[used].all()),
+            boundary=bool(rest.boundary[used].any()),
+            other_roots=tuple(roots[prompt]) if each else (),
+            **{name: float(weights[used] @ values[used]) for name, values in figures.items()},  # type: ignore[arg-type]
+        )
+        if row.kl_to_optimal is not None and row.kl_to_optimal < 1e-13:
+            row = replace(row, nearest_beta=row.beta, kl_to_nearest=row.kl_to_optimal)
+        elif row.converged and (nearest := _nearest_beta(task, rest.policy, weights)) is not None:
+            distance = float(weights @ metrics.kl_to_optimal(task, rest.policy, max(nearest, SMALLEST_BETA)))
+            row = replace(row, nearest_beta=nearest, kl_to_nearest=distance)
+        several = any(roots[index] for index in np.flatnonzero(used))
+        rows.append(replace(row, note=_note(row, several, caveat)))
+    return rows
+
+
+def _note(row: FixedPoint, several: bool, caveat: str | None) -> str | None:
+    notes = [caveat] if caveat else []
+    if row.boundary:
+        notes.append(
+            "the limit is on the boundary, where tokens are ruled out: the figures are those of "
+            "where the solver stopped, and another optimiser would give other KLs"
+        )
+    elif not row.converged:
+        notes.append("the solver did not converge: these are the figures of where it stopped")
+    elif row.nearest_beta is None:
+        notes.append("it earns no more than the reference, so no finite β is nearest")
+    if row.kl_to_optimal is None:
+        notes.append("π* is not defined at β = 0")
+    if several:
+        notes.append("there are several roots, and this is the one reached from the reference")
+    return "; ".join(notes) or None
+
+
+def _nearest_beta(task: Task, policy: Policy, weights: Array) -> float | None:
+    """The β that minimises KL(policy‖π*): the one whose π* earns the same reward; 0 for the limit."""
+    from scipy.optimize import brentq
+
+    best = task.outcomes.max()
+    # Measured from the best reward, a shortfall of 1e-30 is still seen.
+    task = replace(task, outcomes=task.outcomes - best)
+    target = weights @ metrics.expected_reward(task, policy)
+
+    def excess(log_beta: float) -> float:
+        return float(weights @ metrics.expected_reward(task, optimal_policy(task, np.exp(log_beta))) - target)
+
+    if excess(_LOG_BETAS[1]) >= 0:
+        return None
+    if excess(_LOG_BETAS[0]) <= 0:
+        return 0.0
+    return float(np.exp(brentq(excess, *_LOG_BETAS, xtol=1e-10, maxiter=200)))

@@ -1,0 +1,175 @@
+"""The routes that put whole groups through `token_weights`: all of them on a tiny task, or a sample."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from rl4llm.core import passes
+from rl4llm.core.arrays import Array, divide, dots
+from rl4llm.core.rollouts import Rollouts, listing, sample
+from rl4llm.estimators.batch import Pool
+from rl4llm.estimators.bound import Bound
+from rl4llm.estimators.functions import Function
+from rl4llm.exact.group.tabulate import MAX_CALLS
+from rl4llm.exact.response.base import IMPOSSIBLE
+from rl4llm.exact.response.listed import Weights, parameter_rows, summed_gradient, token_gradients
+from rl4llm.exact.results import Draws, Moments, NoRoute, resolved
+
+# Entries of the largest array, (group, member, position, token), held at once.
+CHUNK = 6_000_000
+MAX_LISTED = 40_000_000
+
+
+class Totals(NamedTuple):
+    """Per prompt, weighted sums over groups: of ĝ, ‖ĝ‖², kept groups, and their clipped and real tokens."""
+
+    gradient: Array
+    square: Array
+    kept: Array
+    clipped: Array
+    tokens: Array
+
+    def plus(self, other: "Totals | None") -> "Totals":
+        return self if other is None else Totals(*map(np.add, self, other))
+
+
+def _totals(bound: Bound, rollouts: Rollouts, mass: Array, outside: Pool | None = None) -> Totals:
+    """For rollouts of shape (prompt, group, 1, member), each group with a `mass`."""
+    estimator = bound.estimator
+    batch = bound.batch(rollouts, outside)
+    weights, shares, advantages = estimator.weigh(batch)
+    weights = np.where(mass[..., None, None, None] > 0, weights, 0.0)
+    terms = token_gradients(bound, rollouts, Weights(weights, shares))[batch.mask]
+    # Tokens of one group that read the same row of parameters add up before they are squared.
+    rows = bound.policies.current.params.shape[1]
+    group = np.arange(mass.size).reshape(*mass.shape, 1, 1, 1)
+    cells, cell = np.unique((group * rows + parameter_rows(bound, rollouts))[batch.mask], return_inverse=True)
+    squared = sum(np.bincount(cell, column) ** 2 for column in terms.T)
+    squares = np.bincount(cells // rows, squared, mass.size).reshape(mass.shape)
+    spread = mass[..., None, None, None]
+    gradient = summed_gradient(bound, rollouts, Weights(spread * weights, spread * shares))
+    kept = mass * shares.any((2, 3, 4))
+    clipped = estimator.clipped(batch, np.sign(advantages)).sum((2, 3, 4))
+    return Totals(
+        gradient,
+        dots(mass, squares),
+        kept.sum(-1),
+        dots(kept, clipped),
+        dots(kept, batch.lengths.sum((2, 3))),
+    )
+
+
+def _chunks(bound: Bound, groups: int, size: int) -> list[Array]:
+    language = bound.task.language
+    entries = bound.task.n_prompts * groups * size * language.length * language.vocab
+    return np.array_split(np.arange(groups), min(groups, -(-entries // CHUNK)))
+
+
+def all_groups(bound: Bound, size: int) -> Moments:
+    """The exact moments, from every ordered group."""
+    task, estimator, language = bound.task, bound.estimator, bound.task.language
+    cases = language.n_responses * task.outcomes.shape[-1]
+    groups = cases ** min(size, 64)
+    calls = task.n_prompts * groups if isinstance(estimator.advantage, Function) else 0
+    if task.n_prompts * groups * size * language.length * language.vocab > MAX_LISTED or calls > MAX_CALLS:
+        raise NoRoute("there are too many groups to list")
+    if estimator.spans_batch and estimator.groups_per_batch > 1:
+        raise NoRoute("there are too many batches to list")
+    every = listing(task, cases, outcomes=True)
+    chances = every.probs(bound.policies.sampler)
+
+    def members(indices: Array) -> Array:
+        return indices[:, None, None] // cases ** np.arange(size) % cases
+
+    probes = bound.batch(every[:, members(np.random.default_rng(0).integers(groups, size=256))])
+    if not np.array_equal(estimator.token_weights(probes), estimator.token_weights(probes), equal_nan=True):
+        raise NoRoute("the function gives different results for the same group")
+    totals = None
+    for chunk in map(members, _chunks(bound, groups, size)):
+        totals = _totals(bound, every[:, chunk], chances[:, chunk].prod((2, 3))).plus(totals)
+    assert totals is not None
+    mean, second = divide(totals.gradient, totals.kept[:, None, None]), divide(totals.square, totals.kept)
+    signal, clipped = dots(mean, mean), divide(totals.clipped, totals.tokens)
+    return Moments(
+        mean, resolved(second - signal, second), signal, "all groups", clipped=clipped, kept=totals.kept
+    )
+
+
+def sample_groups(bound: Bound, size: int, blocks: Array, rng: np.random.Generator) -> Draws:
+    """Independent groups for each prompt, in blocks of the given sizes."""
+    sums = np.zeros((len(blocks), bound.task.n_prompts, *bound.policies.current.params.shape[1:]))
+    rest = []
+    for block, groups in enumerate(blocks):
+        outside, totals = _outside(bound, size, groups, rng), None
+        for chunk in _chunks(bound, groups, size):
+            rollouts = _draw(bound, len(chunk), size, rng)
+            mass = np.ones(rollouts.prompts.shape[:2])
+            others = outside if outside is None or outside.limit else outside[:, chunk]
+            totals = _totals(bound, rollouts, mass, others).plus(totals)
+        assert totals is not None
+        sums[block] = totals.gradient
+        rest.append((totals.square, totals.kept, divide(totals.clipped, totals.tokens)))
+    squares, kept, clipped = np.moveaxis(np.array(rest), 1, 0)
+    return Draws(sums, squares, kept, clipped, blocks)
+
+
+def _draw(bound: Bound, groups: int, size: int, rng: np.random.Generator) -> Rollouts:
+    prompts = np.arange(bound.task.n_prompts)[:, None, None, None]
+    return sample(bound.task, bound.policies.sampler, np.tile(prompts, (1, groups, 1, size)), rng)
+
+
+def _outside(bound: Bound, size: int, groups: int, rng: np.random.Generator) -> Pool | None:
+    """The rest of each group's batch, taken from a fresh stock of groups that the block shares."""
+    estimator, n_prompts = bound.estimator, bound.task.n_prompts
+    if not estimator.spans_batch or estimator.groups_per_batch == 1:
+        return None
+    limit = estimator.groups_per_batch == np.inf
+    needed = 0 if limit else int(estimator.groups_per_batch) - 1
+    chunks = _chunks(bound, max(groups, needed, 16), size)
+    pools = [estimator.pool(bound.batch(_draw(bound, len(chunk), size, rng))).fields for chunk in chunks]
+    responses, tokens, count, mean, squares = (
+        np.concatenate(each, axis=1) for each in zip(*pools, strict=True)
+    )
+    stock = Pool(responses, tokens, count, mean, squares)
+    usable = responses[..., 0, 0, 0] > 0
+    stocked = usable.sum(-1)
+    frequencies = bound.task.prompt_weights * (stocked > 0)
+    if not frequencies.any():
+        return None
+    if limit:
+        return replace(
+            stock.total(divide(frequencies, stocked)[:, None, None, None, None], (0, 1)), limit=True
+        )
+    usable_first, total = np.argsort(~usable, axis=-1, kind="stable"), None
+    for step in range(needed):
+        prompts = rng.choice(n_prompts, (n_prompts, groups), p=frequencies / frequencies.sum())
+        total = stock[prompts, usable_first[prompts, (np.arange(groups) + step) % stocked[prompts]]] + total
+    return total
+
+
+def doubt(bound: Bound, responses: int) -> str | None:
+    """Why this many responses would miss the rare, huge weights that carry the answer, if they would."""
+    language, policies, kl = bound.task.language, bound.policies, bound.estimator.kl
+    sampler = policies.sampler.logprobs
+
+    def gap(top: str, bottom: str) -> Array:
+        return np.where(
+            sampler > IMPOSSIBLE, getattr(policies, top).logprobs - getattr(policies, bottom).logprobs, 0.0
+        )
+
+    products = [gap(top, bottom) for rule, top, bottom in bound.estimator.rules if rule.level == "sequence"]
+    heavy = kl is not None and kl.beta > 0 and kl.exponential
+    if heavy and bound.estimator.kl_in("sequence"):
+        products.append(gap("reference", "current"))
+    nothing = np.zeros((bound.task.n_prompts, len(language.ending_lengths)))
+    # The log of each weight's mean square: about how many draws it takes to see its mean.
+    sizes = [passes.log_backward(language, sampler + 2 * logs, nothing)[:, 0].max() for logs in products]
+    if heavy:
+        reach = passes.log_forward(language, sampler)[:, : language.n_states, None]
+        sizes.append((reach + sampler + 2 * gap("reference", "current")).max())
+    if max(sizes, default=0.0) <= np.log(responses):
+        return None
+    return (
+        f"the weights are so uneven that sampling would need about 1e{max(sizes) / np.log(10):.0f} responses"
+    )

@@ -1,0 +1,1 @@
+"""The second half of a route: averages over the group."""

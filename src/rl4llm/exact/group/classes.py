@@ -1,0 +1,328 @@
+"""The route for any advantage of a few classes of responses: groups are summed, not listed.
+
+Responses of one class (reward, and length where it matters) share their coefficients. With
+M[c, k] = E[u_k·1(class c)], and `first`, `own` and `pair` from a table of groups:
+
+    E ĝ    = Σ first[c, k]·M[c, k]
+    E‖ĝ‖² = (1/G)·Σ own[c, k, l]·E[⟨u_k, u_l⟩·1(class c)] + (1 − 1/G)·Σ pair[c, k, d, l]·⟨M[c, k], M[d, l]⟩
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property, reduce
+from itertools import combinations_with_replacement
+from typing import Any
+
+import numpy as np
+
+from rl4llm.core.arrays import Array, PerEdge, divide, dots
+from rl4llm.estimators.advantages import REWARD_SUMS, GroupAdvantage, Sums
+from rl4llm.estimators.estimator import Estimator
+from rl4llm.estimators.functions import Function
+from rl4llm.exact.group.batches import PromptGroups, Scenario, other_groups
+from rl4llm.exact.group.tables import Counts, Orders
+from rl4llm.exact.group.tabulate import Classes, Filled, fill, tabulate
+from rl4llm.exact.response.base import Responses
+from rl4llm.exact.response.listed import Listed
+from rl4llm.exact.results import Draws, NoRoute, Spread, resolved
+
+MAX_CLASSES = 700
+MAX_BASIS = 30_000_000
+_SMALL_TABLE = 100_000
+
+
+class Sorted:
+    """Each prompt's cases sorted into classes, and the channels that their coefficients multiply."""
+
+    def __init__(self, responses: Responses[Any]) -> None:
+        self.responses, estimator = responses, responses.estimator
+        advantage = estimator.advantage
+        if not (
+            isinstance(advantage, GroupAdvantage)
+            or (isinstance(advantage, Function) and advantage.per_response)
+        ):
+            raise NoRoute("the advantage differs from token to token and depends on the group")
+        if estimator.dynamic and responses.bound.penalised is not responses.task:
+            raise NoRoute("dynamic sampling looks at the rewards before the KL term")
+        free = responses.free()
+        self.signs, self.has_free = (1, -1) if responses.signed else (1,), free is not None
+        self.channels = [responses.unit(sign) for sign in self.signs] + ([] if free is None else [free])
+        values, longest = responses.bound.values, responses.task.language.length
+        rows, self.labels, self.chances = _sort(responses)
+        self.classes = [
+            Classes(own, longest, 0.0 if values is None else float(values[prompt, 0]))
+            for prompt, own in enumerate(rows)
+        ]
+        self.count = max(len(classes.rows) for classes in self.classes)
+        directions = self.count * len(self.channels)
+        if directions > 6 and directions * responses.policies.current.probs.size > MAX_BASIS:
+            raise NoRoute("there are too many pairs of reward and length to keep a gradient for each")
+
+    def groups(self, prompt: int, filled: Filled) -> PromptGroups:
+        responses, p = self.responses, self.chances[prompt]
+        lengths = np.array(self.classes[prompt].rows)[:, 1]
+        if responses.estimator.spans_batch and not _needs_lengths(responses.estimator):
+            lengths = divide(
+                np.bincount(self.labels[prompt], responses.chances[prompt] * responses.lengths), p
+            )
+        return PromptGroups(responses.estimator, filled, p, lengths)
+
+    def per_case(self, per_class: Array) -> Array:
+        result = np.empty(self.labels.shape)
+        for values, labels, row in zip(per_class, self.labels, result, strict=True):
+            values.take(labels, out=row, mode="clip")
+        return result
+
+    @cached_property
+    def basis(self) -> list[Array]:
+        """M[c, k], flattened."""
+        return [
+            self.responses.mean(channel, self.labels == label)
+            for label in range(self.count)
+            for channel in self.channels
+        ]
+
+    @cached_property
+    def gram(self) -> Array:
+        """⟨M_i, M_j⟩ as (prompt, i, j)."""
+        if len(self.basis) <= 6:
+            gram = np.empty((len(self.labels), len(self.basis), len(self.basis)))
+            for (i, left), (j, right) in combinations_with_replacement(enumerate(self.basis), 2):
+                gram[:, i, j] = gram[:, j, i] = dots(left, right)
+            return gram
+        stacked = np.stack([each.reshape(len(each), -1) for each in self.basis], axis=1)
+        return stacked @ stacked.swapaxes(1, 2)
+
+
+class ClassSums:
+    def __init__(
+        self, responses: Responses[Any], size: int, given: tuple[Sorted, list[Filled]] | None = None
+    ) -> None:
+        """`given` replaces the tables of every group with others."""
+        self.responses, self.size, estimator = responses, size, responses.estimator
+        self.sorted = given[0] if given else Sorted(responses)
+        sums = _sums(estimator)
+        tables = (
+            given[1]
+            if given
+            else [tabulate(estimator.advantage, each, sums, size) for each in self.sorted.classes]
+        )
+        self.prompts = [self.sorted.groups(prompt, filled) for prompt, filled in enumerate(tables)]
+        self.others = other_groups(self.prompts, responses.task.prompt_weights)
+        self.name = max(tables, key=lambda filled: filled.advantages.size).table.name
+        self.kept = np.array([prompt.kept for prompt in self.prompts]) if estimator.dynamic else None
+
+    def _coefficients(self, advantages: Array) -> Array:
+        split = [advantages.clip(min=0), advantages.clip(max=0)] if self.responses.signed else [advantages]
+        if self.sorted.has_free:
+            split.append(np.ones(advantages.shape))
+        return np.stack(split, axis=-1) if len(split) > 1 else advantages[..., None]
+
+    @cached_property
+    def _together(self) -> PromptGroups | None:
+        """All prompts as one, where they share a small table and differ only in their classes' chances."""
+        first, estimator = self.prompts[0], self.responses.estimator
+        table = first.filled.table
+        if self.others is not None or estimator.dynamic or not isinstance(table, Counts):
+            return None
+        if table.counts.size * len(self.prompts) > _SMALL_TABLE:
+            return None
+        if any(
+            each.filled is not first.filled or each.lengths.tolist() != first.lengths.tolist()
+            for each in self.prompts
+        ):
+            return None
+        return replace(first, p=np.array([each.p for each in self.prompts]))
+
+    def _average(
+        self, of: Callable[[PromptGroups, Scenario], Array], class_axes: tuple[int, ...] = (0,)
+    ) -> Array:
+        """Over the rest of the batch, given that the group is kept, with class axes padded to one size."""
+        if (together := self._together) is not None:
+            return of(together, *together.scenarios(None))
+        results = []
+        for prompt in self.prompts:
+            total = reduce(np.add, (each.chance * of(prompt, each) for each in prompt.scenarios(self.others)))
+            if missing := self.sorted.count - len(prompt.p):
+                total = np.pad(total, [(0, missing * (axis in class_axes)) for axis in range(total.ndim)])
+            results.append(total / prompt.kept if prompt.kept else np.zeros_like(total))
+        return np.array(results)
+
+    def _first(self, of: Callable[[PromptGroups, Scenario], Array]) -> Array:
+        return self._average(lambda prompt, each: prompt.filled.table.first(prompt.p, of(prompt, each)))
+
+    @cached_property
+    def first(self) -> Array:
+        return self._first(lambda _, each: self._coefficients(each.advantages) * each.share[:, None, None])
+
+    def _weighted_channels(self) -> list[tuple[Any, Array]]:
+        return [
+            (channel, self.sorted.per_case(self.first[..., k]))
+            for k, channel in enumerate(self.sorted.channels)
+        ]
+
+    def mean(self) -> Array:
+        return reduce(np.add, (self.responses.mean(*weighted) for weighted in self._weighted_channels()))
+
+    def token_means(self) -> tuple[PerEdge, PerEdge]:
+        shares = self._first(lambda _, each: each.share[:, None, None] * np.ones((*each.advantages.shape, 1)))
+        weights = np.sum(
+            [self.responses.token_means(*weighted) for weighted in self._weighted_channels()], axis=0
+        )
+        return weights, self.responses.shares(self.sorted.per_case(shares[..., 0]))
+
+    def clipped(self) -> Array:
+        responses, signs = self.responses, np.array([1, 0, -1])
+        chance = self._first(
+            lambda prompt, each: prompt.keep[:, None, None] * (np.sign(each.advantages)[..., None] == signs)
+        )
+        clipped = sum(
+            responses.clipped(sign, self.sorted.per_case(chance[..., k])) for k, sign in enumerate(signs)
+        )
+        return divide(clipped, (responses.chances * self.sorted.per_case(chance.sum(-1))) @ responses.lengths)
+
+    def _second_moments(self) -> tuple[Array, Array]:
+        """E‖w·s‖² for one response, and E⟨w·s, w′·s′⟩ for two of the same group."""
+        responses, channels = self.responses, list(enumerate(self.sorted.channels))
+
+        def arguments(prompt: PromptGroups, each: Scenario) -> tuple[Array, Array, Array]:
+            return prompt.p, self._coefficients(each.advantages), each.share_squared
+
+        own = self._average(lambda prompt, each: prompt.filled.table.own(*arguments(prompt, each)))
+        pair = self._average(lambda prompt, each: prompt.filled.table.pair(*arguments(prompt, each)), (0, 2))
+        pair = pair.reshape(len(pair), len(self.sorted.basis), -1)
+        single = np.sum(
+            [
+                (1 + (j < k)) * responses.inner(left, right, self.sorted.per_case(own[..., j, k]))
+                for j, left in channels
+                for k, right in channels[j:]
+            ],
+            axis=0,
+        )
+        if not responses.by_position:
+            return single, dots(pair, self.sorted.gram)[:, None]
+        crossed = [
+            responses.dot(each, self._combined(pair[:, j])) for j, each in enumerate(self.sorted.basis)
+        ]
+        return single, np.sum(crossed, axis=0)
+
+    def _combined(self, amounts: Array, use_up: bool = False) -> Array:
+        """With `use_up` the sum overwrites the basis, which on a long task saves a gradient's memory."""
+        first, *others = self.sorted.basis
+        total = np.multiply(amounts[:, 0, None, None], first, out=first if use_up else None)
+        if use_up:
+            del self.sorted.basis
+        for index, direction in enumerate(others, 1):
+            for prompt, amount in enumerate(amounts[:, index]):
+                total[prompt] += amount * direction[prompt]
+        return total
+
+    def raw_moments(self, use_up: bool = False) -> tuple[Array, Array, Array]:
+        """E ĝ, E‖ĝ‖², and `Spread.single`."""
+        single, crossed = self._second_moments()
+        mean = self._combined(self.first.reshape(len(self.first), -1), use_up)
+        return mean, (single + (self.size - 1) * crossed) / self.size, single
+
+    def spread(self) -> Spread:
+        mean, second, single = self.raw_moments(use_up=True)
+        signal = self.responses.dot(mean, mean)
+        return Spread(mean, signal, resolved(second - signal, single), single)
+
+
+def sample_classes(responses: Responses[Any], size: int, blocks: Array, rng: np.random.Generator) -> Draws:
+    """Draw only each group's classes, and stay exact within them: far less noise than drawing responses."""
+    estimator, cases = responses.estimator, Sorted(responses)
+    if cases.count > 64 or (estimator.spans_batch and estimator.groups_per_batch > 1):
+        raise NoRoute("too many classes")
+    sums, squares, kept, clipped = [], [], [], []
+    for groups in blocks:
+        tables = [
+            fill(
+                estimator.advantage,
+                classes,
+                Orders(len(p), size, rng.choice(len(p), (groups, size), p=p / p.sum())),
+            )
+            for classes, p in zip(cases.classes, cases.chances, strict=True)
+        ]
+        route = ClassSums(responses, size, (cases, tables))
+        mean, second, _ = route.raw_moments()
+        kept.append(groups * (np.ones(len(mean)) if route.kept is None else route.kept))
+        sums.append(kept[-1][:, None, None] * mean)
+        squares.append(kept[-1] * second[:, 0])
+        clipped.append(
+            route.clipped() if estimator.rules and not responses.policies.on_policy else np.zeros(len(mean))
+        )
+    return Draws(np.array(sums), np.array(squares), np.array(kept), np.array(clipped), blocks)
+
+
+def _sort(responses: Responses[Any]) -> tuple[list[Any], Array, list[Array]]:
+    """Each prompt's classes, the class of each case, and the classes' chances. Estimators share them."""
+    estimator, parts, columns = responses.estimator, responses.task.parts, [responses.rewards]
+    lengths = responses.lengths if _needs_lengths(estimator) else np.ones(1)
+    if not isinstance(estimator.advantage, Function) or "reward_parts" not in estimator.advantage.inputs:
+        parts = None
+    key = (type(responses), estimator.kl_in("reward"), len(lengths), lengths[0], parts is None)
+    if key not in responses.setting.sorted:
+        columns.append(np.broadcast_to(lengths, (len(columns[0]), len(lengths))))
+        if parts is not None:
+            parts = responses.every.at_end(parts) if isinstance(responses, Listed) else parts
+            columns += list(np.moveaxis(parts.reshape(*columns[0].shape, -1), -1, 0))
+        rows, labels = zip(*map(_distinct, zip(*columns, strict=True)), strict=True)
+        chances = [np.bincount(*pair) for pair in zip(labels, responses.chances, strict=True)]
+        responses.setting.sorted[key] = list(rows), np.array(labels, dtype=np.int16), chances
+    return responses.setting.sorted[key]
+
+
+def _levels(column: Array) -> tuple[list[float], Array]:
+    """A column's values in order, and each entry's place among them. Most have two, and need no sort."""
+    low, high = column.min(), column.max()
+    is_high = column == high
+    if np.isfinite(high - low):
+        if (is_high | (column == low)).all():
+            return sorted({float(low), float(high)}), is_high
+        if len(levels := np.unique(column)) <= MAX_CLASSES:
+            return levels.tolist(), levels.searchsorted(column)
+    raise NoRoute("rewards or lengths take too many values")
+
+
+def _distinct(columns: tuple[Array, ...]) -> tuple[tuple[tuple[float, ...], ...], Array]:
+    """The distinct rows of these columns, and each case's index among them. A column may have size 1."""
+    labels, rows = np.zeros(len(columns[0]), dtype=int), np.zeros((1, 0))
+    for column in columns:
+        levels, places = _levels(column)
+        if len(levels) > 1:
+            labels = labels * len(levels) + places
+        rows = np.column_stack([rows.repeat(len(levels), axis=0), levels * len(rows)])
+        if len(rows) > len(levels) > 1:
+            seen = np.bincount(labels, minlength=len(rows)) > 0
+            rows, labels = rows[seen], (seen.cumsum() - 1)[labels]
+        if len(rows) > MAX_CLASSES:
+            raise NoRoute("rewards and lengths take too many values")
+    return tuple(map(tuple, rows.tolist())), labels
+
+
+def _pools_lengths(estimator: Estimator) -> bool:
+    """Whether a normaliser moves with the group's own lengths."""
+    batch = estimator.aggregation == "batch-mean" or (
+        estimator.whiten is not None and estimator.whiten.per_token
+    )
+    return estimator.aggregation == "prompt-mean" or (batch and estimator.groups_per_batch < np.inf)
+
+
+def _needs_lengths(estimator: Estimator) -> bool:
+    advantage = estimator.advantage
+    if isinstance(advantage, Function):
+        return "lengths" in advantage.inputs or _pools_lengths(estimator)
+    return (isinstance(advantage, GroupAdvantage) and advantage.uses_lengths) or _pools_lengths(estimator)
+
+
+def _sums(estimator: Estimator) -> Sums | None:
+    """The sums through which a group affects the whole estimator."""
+    sums = estimator.advantage.sums if isinstance(estimator.advantage, GroupAdvantage) else None
+    if sums is None:
+        return None
+    if estimator.dynamic or estimator.whiten:
+        sums |= REWARD_SUMS
+    if _pools_lengths(estimator):
+        sums |= {(0, 1), (1, 1), (2, 1)} if estimator.whiten else {(0, 1)}
+    return sums

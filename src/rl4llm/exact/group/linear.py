@@ -1,0 +1,102 @@
+"""The route for advantages that ignore the group or are linear in its rewards: any reward, any G.
+
+With ρ = r − E r, such an estimator is ĝ = (1/G)·Σ_i [f(y_i) − κ·u(y_i)·Σ_{j≠i} ρ_j]. Its mean is E f, and
+splitting u into E u and the rest leaves two uncorrelated sums:
+
+    G·Var ĝ = Var(f − κ(G − 1)·ρ·E u) + κ²(G − 1)·(Var u·Var ρ + ‖E[ρ·u]‖²)
+"""
+
+from typing import Any
+
+import numpy as np
+
+from rl4llm.core.arrays import Array, PerEdge
+from rl4llm.estimators.advantages import GroupAdvantage
+from rl4llm.exact.response.base import Responses
+from rl4llm.exact.results import Multiple, NoRoute, Spread, resolved, written_out
+
+
+class Linear:
+    name = "moments"
+    kept = None
+
+    def __init__(self, responses: Responses[Any], size: int) -> None:
+        estimator, advantage = responses.estimator, responses.estimator.advantage
+        linear = advantage.linear(size) if isinstance(advantage, GroupAdvantage) else None
+        if linear is None and not advantage.group_free:
+            raise NoRoute("the advantage is not linear in the rewards")
+        pooled = estimator.aggregation in ("prompt-mean", "batch-mean")
+        self.scale = 1 / _common_length(responses) if pooled else 1.0
+        self.slope, self.other = linear or (1.0, 0.0)
+        if estimator.whiten or estimator.dynamic or (responses.signed and self.other):
+            raise NoRoute("a clip, whitening or dynamic sampling ties each weight to the whole group")
+        self.responses, self.size = responses, size
+        mean, self.reward_variance = responses.reward_moments()
+        values = responses.bound.values
+        baseline = values[:, 0] if linear and values is not None else 0.0
+        # own = (G − 1)·other for a baseline from the group, and then E r cancels exactly.
+        self.constant = np.zeros_like(mean) if self.other else mean - baseline
+        self.own = responses.own(self.slope, self.constant)
+
+    def mean(self) -> Array:
+        mean = self.responses.mean(self.own)
+        return mean if self.scale == 1 else self.scale * mean
+
+    def token_means(self) -> tuple[PerEdge, PerEdge]:
+        return self.scale * self.responses.token_means(self.own), self.scale * self.responses.shares()
+
+    def clipped(self) -> Array:
+        responses = self.responses
+        return responses.own_clipped(self.slope, self.constant) / (responses.chances @ responses.lengths)
+
+    def _mean_and_signal(self) -> tuple[Array | Multiple, Array]:
+        responses = self.responses
+        if (multiple := responses.multiple(self.own)) is not None:
+            return multiple, (multiple.factor**2 * responses.setting.reward_square)[:, None]
+        mean = responses.mean(self.own)
+        return mean, responses.dot(mean, mean)
+
+    def spread(self) -> Spread:
+        responses, others = self.responses, self.size - 1
+        mean, signal = self._mean_and_signal()
+        single = responses.inner(self.own, self.own)
+        variance = single - signal
+        if self.other and others:
+            unit, noise = responses.unit(1), self.reward_variance[:, None]
+            energy = responses.inner(unit, unit)
+            single = single + self.other**2 * others * noise * energy
+            if responses.free() is None:
+                covariance = signal / self.slope**2
+            else:
+                covariance = _square(responses, responses.reward_covariance(unit))
+            variance += self.other**2 * others * (noise * energy + covariance)
+            if responses.drifts:
+                drift, pull = responses.mean(unit), self.other * others
+                tied = responses.dot(drift, responses.reward_covariance(self.own))
+                variance += pull * (pull - self.other) * noise * _square(responses, drift) - 2 * pull * tied
+        variance = resolved(variance, single) / self.size
+        if isinstance(mean, Multiple):
+            mean = mean._replace(factor=self.scale * mean.factor)
+        elif self.scale != 1:
+            mean *= self.scale
+        if responses.estimator.kl_in("reward"):
+            # At π* every response earns the same, and all that is left of the advantages is rounding.
+            floor = (1e-13 * np.abs(responses.task.outcomes).max()) ** 2
+            silent = single.sum(-1) < floor
+            mean = written_out(mean)
+            mean[silent], signal[silent], variance[silent] = 0.0, 0.0, 0.0
+        return Spread(mean, *(self.scale**2 * each for each in (signal, variance, single)))
+
+
+def _square(responses: Responses[Any], gradient: Array) -> Array:
+    return responses.dot(gradient, gradient)
+
+
+def _common_length(responses: Responses[Any]) -> float:
+    """The mean length that a pooled aggregation divides by, where no group can change it."""
+    lengths, estimator = responses.lengths, responses.estimator
+    if lengths.min() == lengths.max():
+        return float(lengths[0])
+    if estimator.aggregation == "batch-mean" and estimator.groups_per_batch == np.inf:
+        return float(responses.task.prompt_weights @ responses.chances @ lengths)
+    raise NoRoute("the mean length ties each weight to the whole group")

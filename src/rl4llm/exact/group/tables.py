@@ -1,0 +1,231 @@
+"""Every group that can be made of a few classes of responses, with its advantages.
+
+A table has one row per kind of group. It does not depend on the policy, which only sets the classes'
+chances. Given coefficients c[row, entry, k], it averages them over groups:
+
+    first[c, k]        E[c_k(1) | response 1 is of class c]
+    own[c, k, l]       E[c_k(1)·c_l(1) | the same]
+    pair[c, k, d, l]   E[c_k(1)·c_l(2) | responses 1 and 2 are of classes c and d]
+"""
+
+import math
+from abc import ABC, abstractmethod
+from functools import cached_property
+
+import numpy as np
+
+from rl4llm.core.arrays import Array
+from rl4llm.estimators.advantages import Sums
+from rl4llm.exact.results import NoRoute
+
+MAX_CELLS = 4_000_000
+# Chances are kept above 0 so that conditioning on a class that never occurs stays defined.
+_LEAST = 1e-300
+
+
+class Table(ABC):
+    """`counts[row, entry]` responses of class `classes[row, entry]` make up each group."""
+
+    name: str
+    size: int
+    counts: Array
+    classes: Array
+
+    @abstractmethod
+    def chances(self, p: Array) -> Array:
+        """Of each row."""
+
+    @abstractmethod
+    def first(self, p: Array, coefficients: Array) -> Array: ...
+
+    @abstractmethod
+    def pair(self, p: Array, coefficients: Array, weights: Array) -> Array:
+        """With each row's product multiplied by `weights`."""
+
+    def own(self, p: Array, coefficients: Array, weights: Array) -> Array:
+        products = weights[:, None, None, None] * coefficients[..., None] * coefficients[..., None, :]
+        channels = coefficients.shape[-1]
+        return self.first(p, products.reshape(*products.shape[:2], -1)).reshape(*p.shape, channels, channels)
+
+
+class Counts(Table):
+    """One row for each way to share G among the classes: a multinomial sum.
+
+    In `first`, `own` and `pair`, `p` may have a leading axis of prompts.
+    """
+
+    def __init__(self, n_classes: int, size: int) -> None:
+        if self.rows(n_classes, size) * n_classes > MAX_CELLS:
+            raise NoRoute("a group has too many possible mixes of rewards and lengths")
+        self.name = "binomial" if n_classes <= 2 else "multinomial"
+        self.size, self.classes = size, np.arange(n_classes)
+        counts = np.zeros((1, 0), dtype=int)
+        for _ in range(n_classes - 1):
+            room = size - counts.sum(-1) + 1
+            taken = np.arange(room.sum()) - (room.cumsum() - room).repeat(room)
+            counts = np.column_stack([counts.repeat(room, axis=0), taken])
+        self.counts = np.column_stack([counts, size - counts.sum(-1)])
+        log_factorial = np.array([math.lgamma(n + 1) for n in range(size + 1)])
+        self._log_ways = log_factorial[size] - log_factorial[self.counts].sum(-1)
+        self._latest = (b"", np.zeros(0))
+
+    @staticmethod
+    def rows(n_classes: int, size: int) -> int:
+        return math.comb(size + n_classes - 1, size)
+
+    def chances(self, p: Array) -> Array:
+        return np.exp(self._log_ways + self.counts @ np.log(p.clip(_LEAST)))
+
+    def _given_one(self, p: Array) -> Array:
+        key, given = self._latest
+        if key != p.tobytes():
+            logs = np.log(np.maximum(p, _LEAST))[..., None, :]
+            rows = self._log_ways[:, None] + self.counts @ logs.mT
+            given = np.exp(rows - logs) * self.counts / self.size
+            self._latest = (p.tobytes(), given)
+        return given.reshape(*p.shape[:-1], *self.counts.shape)
+
+    def first(self, p: Array, coefficients: Array) -> Array:
+        return np.einsum("...nc,nck->...ck", self._given_one(p), coefficients)
+
+    def pair(self, p: Array, coefficients: Array, weights: Array) -> Array:
+        left = (self._given_one(p) * weights[:, None])[..., None] * coefficients
+        right = self.counts[..., None] * coefficients
+        together = left.reshape(*left.shape[:-2], -1).mT @ right.reshape(len(right), -1)
+        together = together.reshape(*left.shape[:-3], *left.shape[-2:] * 2)
+        together[..., self.classes, :, self.classes, :] = np.einsum(
+            "...nck,nc,ncl->c...kl", left, self.counts - 1, coefficients
+        )
+        return together / (np.maximum(p, _LEAST)[..., None, None, :, None] * max(self.size - 1, 1))
+
+
+class Lattice(Table):
+    """One row for each value of the sums through which the group matters, found by convolution.
+
+    Each row's counts are one group with those sums; any other would give the same advantages.
+    """
+
+    name = "convolution"
+
+    def __init__(self, rewards: Array, lengths: Array, sums: Sums, size: int) -> None:
+        self.size, self.classes = size, np.arange(len(rewards))
+        self._keys = _lattice_keys(rewards, lengths, sums, size)
+        self._width = size * int(self._keys.max()) + 1
+        if self._width * size * len(rewards) > 100 * MAX_CELLS:
+            raise NoRoute("a group's sums take too many values")
+        # last[g, total] is a class that can be the last of g + 1 responses with that total.
+        last = np.full((size, self._width), -1, dtype=np.int16)
+        totals = np.zeros(1, dtype=int)
+        for row in last:
+            for index, key in enumerate(self._keys):
+                row[totals + key] = index
+            totals = np.flatnonzero(row >= 0)
+        if len(totals) * len(rewards) > MAX_CELLS or len(totals) * len(rewards) ** 2 > 25 * MAX_CELLS:
+            raise NoRoute("a group's sums take too many values")
+        self._totals, self.counts = totals, np.zeros((len(totals), len(rewards)), dtype=int)
+        for row in last[::-1]:
+            self.counts[np.arange(len(totals)), row[totals]] += 1
+            totals = totals - self._keys[row[totals]]
+        self._latest: tuple[bytes, list[Array]] = (b"", [])
+
+    def _convolved(self, p: Array) -> list[Array]:
+        """The distribution of the total of G, G − 1 and G − 2 responses. Negative totals wrap into zeros."""
+        key, found = self._latest
+        if key == p.tobytes():
+            return found
+        step = int(self._keys.max())
+        found = [np.zeros(self._width + 2 * step) for _ in range(3)]
+        found[0][0] = 1.0
+        for drawn in range(self.size):
+            reached, more = found[0][: drawn * step + 1], np.zeros_like(found[0])
+            for shift, chance in zip(self._keys, p, strict=True):
+                more[shift : shift + len(reached)] += chance * reached
+            found = [more, *found[:2]]
+        self._latest = (p.tobytes(), found)
+        return found
+
+    @cached_property
+    def _without_one(self) -> Array:
+        return self._totals[:, None] - self._keys
+
+    def chances(self, p: Array) -> Array:
+        return self._convolved(p)[0][self._totals]
+
+    def first(self, p: Array, coefficients: Array) -> Array:
+        return np.einsum("nc,nck->ck", self._convolved(p)[1][self._without_one], coefficients)
+
+    def pair(self, p: Array, coefficients: Array, weights: Array) -> Array:
+        rest, weighted = self._convolved(p)[2], weights[:, None, None] * coefficients
+        return np.array(
+            [
+                np.tensordot(
+                    weighted[:, index], rest[self._without_one - key][..., None] * coefficients, (0, 0)
+                )
+                for index, key in enumerate(self._keys)
+            ]
+        )
+
+
+def _lattice_keys(rewards: Array, lengths: Array, sums: Sums, size: int) -> Array:
+    """A whole number per class, such that a group's total of them fixes all of `sums`."""
+    above = rewards - rewards.min()
+    gap = np.diff(np.unique(above)).min(initial=np.inf)
+    for parts in range(1, 11):
+        levels = above / gap * parts
+        if levels.max() < 1000 and np.abs(levels - levels.round()).max() < 1e-11:
+            break
+    else:
+        raise NoRoute("a group has too many possible mixes of rewards and lengths")
+    known, keys, stride = np.ones((1, len(rewards))), np.zeros(len(rewards), dtype=int), 1
+    for reward_power, length_power in sorted(sums, key=sum):
+        values = levels.round().astype(int) ** reward_power * lengths.astype(int) ** length_power
+        wider = np.vstack([known, values])
+        # A sum that follows from the others, as Σr² does from Σr on two values, needs no axis.
+        if np.linalg.matrix_rank(wider) == len(wider):
+            known, keys = wider, keys + stride * (values - values.min())
+            stride *= size * int(np.ptp(values)) + 1
+        if stride > MAX_CELLS:
+            raise NoRoute("a group's sums take too many values")
+    return keys
+
+
+class Orders(Table):
+    """One row for each sequence of classes: all of them, or the equally likely ones given."""
+
+    def __init__(self, n_classes: int, size: int, drawn: Array | None = None) -> None:
+        self.name = "ordered classes" if drawn is None else "sampled classes"
+        self.size, self._n_classes, self._drawn = size, n_classes, drawn is not None
+        places = n_classes ** np.arange(size if drawn is None else 0)
+        self.classes = np.arange(n_classes**size)[:, None] // places % n_classes if drawn is None else drawn
+        self.counts = np.ones(self.classes.shape, dtype=int)
+
+    def _log_chances(self, p: Array) -> Array:
+        if self._drawn:
+            return np.full(len(self.classes), -np.log(len(self.classes)))
+        return np.log(p.clip(_LEAST))[self.classes].sum(-1)
+
+    def chances(self, p: Array) -> Array:
+        return np.exp(self._log_chances(p))
+
+    def _by_class(self, values: Array) -> Array:
+        """(row, member, k) summed into (row, class, k)."""
+        cells = (np.arange(len(values))[:, None] * self._n_classes + self.classes).ravel()
+        columns = [
+            np.bincount(cells, column.ravel(), len(values) * self._n_classes)
+            for column in np.moveaxis(values, -1, 0)
+        ]
+        return np.stack(columns, axis=-1).reshape(len(values), self._n_classes, -1)
+
+    def _given(self, p: Array, values: Array) -> Array:
+        given = np.exp(self._log_chances(p)[:, None] - np.log(p.clip(_LEAST)))
+        return given[..., None] * self._by_class(values) / self.size
+
+    def first(self, p: Array, coefficients: Array) -> Array:
+        return self._given(p, coefficients).sum(0)
+
+    def pair(self, p: Array, coefficients: Array, weights: Array) -> Array:
+        left = weights[:, None, None] * self._given(p, coefficients)
+        together = np.tensordot(left, self._by_class(coefficients), (0, 0))
+        every = np.arange(self._n_classes)
+        together[every, :, every] -= self.own(p, coefficients, weights)
+        return together / (p.clip(_LEAST)[:, None] * max(self.size - 1, 1))

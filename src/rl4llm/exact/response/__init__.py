@@ -1,0 +1,1 @@
+"""The first half of a route: averages over one response."""

@@ -1,0 +1,182 @@
+"""Expectations over one response: the interface between the two ways to take them and the routes.
+
+Write ĝ = (1/G)·Σ_i Σ_k c_k(group)·u_k(y_i). A *channel* u_k = Σ_t w_t·∇ log π(y_t) depends on one response
+alone. Routes find the coefficients c_k; a `Responses` finds the channels' moments.
+
+Responses are sorted into *cases*, (prompt, case), within which the length and the final reward are fixed.
+A `weights` argument gives one number per case, and multiplies what is averaged.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from rl4llm.core import passes
+from rl4llm.core.arrays import Array, PerEdge, PerEnding, PerNode, divide, dots, row_sums
+from rl4llm.core.policy import Policies
+from rl4llm.core.task import Task
+from rl4llm.estimators.bound import Bound
+from rl4llm.exact.results import Multiple, written_out
+
+Channel = TypeVar("Channel")
+# Log-probabilities below this stand for tokens that cannot be drawn.
+IMPOSSIBLE = -1e20
+
+
+@dataclass(frozen=True, eq=False)
+class Setting:
+    """A task under given policies, with the passes that all estimators share."""
+
+    task: Task
+    policies: Policies
+    # The classes into which estimators have sorted the cases so far.
+    sorted: dict[Hashable, Any] = field(default_factory=dict, repr=False)
+
+    @cached_property
+    def reach(self) -> PerNode:
+        """The chance that the sampler reaches each node."""
+        return passes.forward(self.task.language, self.policies.sampler.probs)
+
+    @cached_property
+    def energy(self) -> PerEnding:
+        """On policy, E[‖score‖²·1(ending)]."""
+        return passes.score_energy(self.task.language, self.policies.current, self.reach)
+
+    def score_mean(self, terminal: PerEnding) -> PerEdge:
+        """On policy, E[terminal·score]."""
+        if (multiple := self.reward_multiple(terminal)) is not None:
+            return written_out(multiple)
+        return passes.gradient(self.task.language, self.policies.current, self.reach, terminal)
+
+    def reward_multiple(self, terminal: PerEnding) -> Multiple | None:
+        """`score_mean` if it weighs endings by the reward, as most estimators do. They share its pass."""
+        usual, pivot, reward = self._reward
+        level = terminal.take(usual)
+        factor = divide(terminal.take(pivot) - level, reward.take(pivot))
+        # A long task goes prompt by prompt, which stops at the first that differs and stays in the cache.
+        parts = range(len(reward)) if reward.shape[1] > 10_000 else (...,)
+        if all((terminal[each] - level[each] == factor[each] * reward[each]).all() for each in parts):
+            return Multiple(factor[:, 0], self.reward_gradient)
+        return None
+
+    @cached_property
+    def _reward(self) -> tuple[Array, Array, PerEnding]:
+        """Flat indices of the likeliest ending and of the one least like it, and rewards less the first's."""
+        reward = self.task.over_outcomes(self.task.outcomes)
+        rows = np.arange(0, reward.size, reward.shape[1])
+        usual = (rows + self.reach[:, self.task.language.n_states :].argmax(-1))[:, None]
+        reward = reward - reward.take(usual)
+        return usual, (rows + np.abs(reward).argmax(-1))[:, None], reward
+
+    @cached_property
+    def reward_gradient(self) -> PerEdge:
+        """On policy, the gradient of the reward that is paid at the end, in the logits."""
+        return passes.gradient(self.task.language, self.policies.current, self.reach, self._reward[2])
+
+    @cached_property
+    def reward_square(self) -> Array:
+        return dots(self.reward_gradient, self.reward_gradient)
+
+    @cached_property
+    def row_positions(self) -> Array | None:
+        """The position at which each row of parameters is read; None if some row serves several."""
+        positions, current = self.task.language.positions, self.policies.current
+        if current.rows is None:
+            return positions
+        found = np.zeros(current.params.shape[1], dtype=int)
+        found[current.rows] = positions
+        return found if (found[current.rows] == positions).all() else None
+
+
+class Responses(ABC, Generic[Channel]):
+    """Second moments come back as (prompt, 1), or as (prompt, position) if `by_position`."""
+
+    def __init__(self, setting: Setting, bound: Bound, by_position: bool = False) -> None:
+        self.setting, self.bound, self.by_position = setting, bound, by_position
+        self.task, self.estimator, self.policies = bound.task, bound.estimator, bound.policies
+
+    @property
+    @abstractmethod
+    def rewards(self) -> Array:
+        """Each case's total reward, KL term included. Raises NoRoute if cases do not fix it."""
+
+    @property
+    @abstractmethod
+    def lengths(self) -> Array:
+        """(case,)."""
+
+    @property
+    @abstractmethod
+    def chances(self) -> Array:
+        """Under the sampler."""
+
+    @abstractmethod
+    def reward_moments(self) -> tuple[Array, Array]:
+        """The mean and the variance of the total reward."""
+
+    @abstractmethod
+    def unit(self, sign: int) -> Channel:
+        """What an advantage of this sign multiplies: the score times its ratio factors and share."""
+
+    @abstractmethod
+    def free(self) -> Channel | None:
+        """The KL term in the loss and the entropy bonus, which no advantage multiplies."""
+
+    @abstractmethod
+    def own(self, slope: float, constant: Array) -> Channel:
+        """`free` plus the advantage slope·(r − E r) + constant, or plus a stepwise advantage."""
+
+    @abstractmethod
+    def mean(self, channel: Channel, weights: Array | None = None) -> Array:
+        """E[u], in the policy's parameters."""
+
+    @abstractmethod
+    def reward_covariance(self, channel: Channel) -> Array:
+        """E[(r − E r)·u]."""
+
+    @abstractmethod
+    def inner(self, left: Channel, right: Channel, weights: Array | None = None) -> Array:
+        """E⟨u, u′⟩."""
+
+    @abstractmethod
+    def clipped(self, sign: int, weights: Array | None = None) -> Array:
+        """The expected number of clipped tokens for an advantage of this sign."""
+
+    @abstractmethod
+    def token_means(self, channel: Channel, weights: Array | None = None) -> PerEdge:
+        """E[w_t | state, token], leaving out what `state_weights` adds."""
+
+    @abstractmethod
+    def shares(self, weights: Array | None = None) -> PerEdge:
+        """E[the response's own share of the loss | state, token]."""
+
+    @property
+    def drifts(self) -> bool:
+        """Whether `unit` can have a mean. The plain score has none."""
+        return True
+
+    def multiple(self, channel: Channel) -> Multiple | None:
+        """`mean`, where it is known to be a multiple of the reward's gradient."""
+        return None
+
+    def own_clipped(self, slope: float, constant: Array) -> Array:
+        """`clipped` for the advantage in `own`."""
+        return self.clipped(1)
+
+    @cached_property
+    def signed(self) -> bool:
+        """Whether the advantage's sign changes what the ratio rules do."""
+        return self.estimator.ratio.signed and self.policies.current is not self.policies.old
+
+    def dot(self, left: Array, right: Array) -> Array:
+        """The inner product of two gradients."""
+        return self.per_position(row_sums(left * right)) if self.by_position else dots(left, right)[:, None]
+
+    def per_position(self, per_row: Array) -> Array:
+        positions = self.setting.row_positions
+        assert positions is not None
+        return np.array([np.bincount(positions, row, self.task.language.length) for row in per_row])

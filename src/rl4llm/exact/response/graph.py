@@ -1,0 +1,280 @@
+"""Expectations over one response by passes over the state graph, at any length.
+
+A response visits a state at most once and no row of parameters serves two positions, so the scores of its
+tokens are orthogonal and ⟨u, u′⟩ is a sum over tokens, like u itself.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from rl4llm.core import passes
+from rl4llm.core.arrays import Array, PerEdge, dots, row_sums
+from rl4llm.estimators.bound import Bound
+from rl4llm.estimators.ratios import Importance, Ratio
+from rl4llm.estimators.stepwise import ExactAdvantage, Gae, surprises
+from rl4llm.exact.response.base import IMPOSSIBLE, Responses, Setting
+from rl4llm.exact.response.paths import Path, edge_moment
+from rl4llm.exact.results import Multiple, NoRoute
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    """Token weights final(case)·factor(edge)·exp(log_factor(edge) + Σ_t tilt(edge t))·Π paths.
+
+    They multiply the token's score or, if `state`, its state's own gradient. Large factors stay in logs
+    until they meet the small probability that goes with them.
+    """
+
+    final: Array
+    factor: PerEdge | None = None
+    log_factor: PerEdge | None = None
+    tilt: PerEdge | None = None
+    paths: tuple[Path, ...] = ()
+    state: bool = False
+
+    @property
+    def plain(self) -> bool:
+        return self.factor is self.log_factor is self.tilt is None and not (self.paths or self.state)
+
+    def __mul__(self, other: "Term") -> "Term":
+        if other.plain:
+            return Term(
+                self.final * other.final, self.factor, self.log_factor, self.tilt, self.paths, self.state
+            )
+        return Term(
+            self.final * other.final,
+            _join(np.multiply, self.factor, other.factor),
+            _join(np.add, self.log_factor, other.log_factor),
+            _join(np.add, self.tilt, other.tilt),
+            self.paths + other.paths,
+            self.state or other.state,
+        )
+
+
+def _join(operation: Any, *parts: Array | None) -> Array | None:
+    given = [part for part in parts if part is not None]
+    return reduce(operation, given) if given else None
+
+
+Terms: TypeAlias = tuple[Term, ...]
+_ONE = np.ones((1, 1, 1))
+
+
+class Graph(Responses[Terms]):
+    """A case is an (ending, outcome) pair."""
+
+    def __init__(self, setting: Setting, bound: Bound, by_position: bool = False) -> None:
+        super().__init__(setting, bound, by_position)
+        self.language, self.current, self.sampler = (
+            self.task.language,
+            self.policies.current,
+            self.policies.sampler,
+        )
+        if setting.row_positions is None:
+            raise NoRoute("parameters are shared across positions")
+        if any(
+            rule.level != "token" and not _is_product(rule) and gap is not None for rule, gap in self._rules
+        ):
+            raise NoRoute("a bounded ratio of the whole response does not factor over tokens")
+        own_share = self.estimator.own_share(self.language.ending_lengths, self.language.length)
+        self._even = bool((own_share == own_share[0]).all())
+        self._share = Term((own_share[:1] if self._even else own_share)[None, :, None])
+
+    @cached_property
+    def _rules(self) -> list[tuple[Ratio, PerEdge | None]]:
+        """Each ratio rule with its log-ratio per edge, which is None between a policy and itself."""
+        return [(rule, self._log_ratio(top, bottom)) for rule, top, bottom in self.estimator.rules]
+
+    def _log_ratio(self, top: str, bottom: str) -> PerEdge | None:
+        above, below = getattr(self.policies, top), getattr(self.policies, bottom)
+        if above is below:
+            return None
+        return np.where(self.sampler.logprobs > IMPOSSIBLE, above.logprobs - below.logprobs, 0.0)
+
+    def _per_case(self, table: Array) -> Array:
+        return table.reshape(self.task.n_prompts, -1)
+
+    def _weighted(self, term: Term, weights: Array | None) -> Term:
+        return term if weights is None else term * Term(weights.reshape(self.task.outcomes.shape))
+
+    def _per_ending(self, final: Array) -> Array:
+        shape = self.task.outcomes.shape
+        return self.task.over_outcomes(final if final.shape == shape else np.broadcast_to(final, shape))
+
+    @property
+    def rewards(self) -> Array:
+        if self.bound.penalised.edge_rewards is not None:
+            raise NoRoute("the reward takes too many values")
+        return self._per_case(self.task.outcomes)
+
+    @property
+    def lengths(self) -> Array:
+        return self.language.ending_lengths.repeat(self.task.outcomes.shape[-1])
+
+    @cached_property
+    def chances(self) -> Array:
+        reach = self.setting.reach[:, self.language.n_states :]
+        return reach if self.task.chances is None else self._per_case(reach[..., None] * self.task.chances)
+
+    @cached_property
+    def _centred(self) -> tuple[Term, Array]:
+        """r − E r as a term, and E r. Along the way it is a sum of surprises, which loses no digits."""
+        outcomes = self.task.outcomes
+        if self.bound.penalised.edge_rewards is None:
+            usual = self.rewards[np.arange(len(outcomes)), self.chances.argmax(-1)]
+            above = outcomes - usual[:, None, None]
+            mean = dots(self.chances, above)
+            return Term(np.subtract(above, mean[:, None, None], out=above)), usual + mean
+        steps, mean = surprises(self.bound.penalised, self.sampler)
+        return Term(_ONE, paths=(Path(steps, self._luck, past=True),)), mean
+
+    @cached_property
+    def _luck(self) -> Array:
+        return self.task.outcomes - self.task.over_outcomes(self.task.outcomes)[..., None]
+
+    def reward_moments(self) -> tuple[Array, Array]:
+        centred, mean = self._centred
+        if not centred.paths:
+            return mean, dots(self.chances, centred.final**2)
+        flows = passes.flows(self.language, self.sampler, self.setting.reach)
+        return mean, dots(flows, centred.paths[0].steps ** 2) + dots(self.chances, self._luck**2)
+
+    def unit(self, sign: int) -> Terms:
+        term = self._share
+        for rule, gap in self._rules:
+            if gap is None:
+                term *= Term(rule.factor(_ONE, sign))
+            elif isinstance(rule, Importance):
+                term *= Term(_ONE, tilt=gap) if _is_product(rule) else Term(_ONE, log_factor=gap)
+            else:
+                term *= Term(_ONE, rule.factor(np.exp(gap), sign))
+        return (term,)
+
+    @property
+    def drifts(self) -> bool:
+        return not (self._even and self.policies.on_policy)
+
+    def free(self) -> Terms | None:
+        terms = [] if self.bound.state_weights is None else [Term(_ONE, state=True)]
+        if kl := self.estimator.kl_in("token", "ratio", "sequence"):
+            gap = self.current.logprobs - self.policies.reference.logprobs
+            if kl.place != "sequence":
+                ratio = self._log_ratio("current", "old") if kl.place == "ratio" else None
+                terms.append(Term(_ONE, *kl.scaled(gap)) * Term(_ONE, log_factor=ratio))
+            elif gap.any():
+                # The one term of the summed ℓ is k3, whose weight is β·e^(−Σℓ) − β.
+                terms += [Term(kl.beta * _ONE, tilt=np.where(self.sampler.logprobs > IMPOSSIBLE, -gap, 0.0))]
+                terms += [Term(-kl.beta * _ONE)]
+        return tuple(self._share * term for term in terms) or None
+
+    def own(self, slope: float, constant: Array) -> Terms:
+        if self.signed:
+            raise NoRoute("a clip needs the sign of an advantage that takes too many values")
+        return (self.unit(1)[0] * self._advantage(slope, constant[:, None, None]), *(self.free() or ()))
+
+    def _advantage(self, slope: float, constant: Array) -> Term:
+        advantage, task = self.estimator.advantage, self.bound.penalised
+        if isinstance(advantage, ExactAdvantage):
+            return Term(_ONE, self.bound.values)
+        if isinstance(advantage, Gae):
+            critic = (
+                np.zeros(self.sampler.probs.shape[:2]) if self.bound.values is None else self.bound.values
+            )
+            nodes = np.concatenate([critic, task.over_outcomes(task.outcomes)], axis=1)
+            errors = passes.on_edges(self.language, nodes) - critic[..., None]
+            errors += 0.0 if task.edge_rewards is None else task.edge_rewards
+            return Term(_ONE, paths=(Path(errors, self._luck, lam=advantage.lam),))
+        centred = self._centred[0]
+        if not centred.paths:
+            final = slope * centred.final
+            return Term(np.add(final, constant, out=final))
+        return Term(
+            _ONE, paths=(Path(slope * centred.paths[0].steps, slope * self._luck, constant, past=True),)
+        )
+
+    def _on_edges(self, term: Term, given_edge: bool = False) -> PerEdge:
+        """E[weight·1(edge)] or, if `given_edge`, E[weight | edge]."""
+        ahead = self.sampler.probs if term.tilt is None else np.exp(self.sampler.logprobs + term.tilt)
+        logs = _join(np.add, term.log_factor, term.tilt)
+        if given_edge:
+            behind = np.exp(self._log_arrival + (0.0 if term.tilt is None else term.tilt))
+            here = 1.0 if logs is None else np.exp(logs)
+        else:
+            behind, here = ahead, self.sampler.probs if logs is None else np.exp(self.sampler.logprobs + logs)
+        reach = self.setting.reach if behind is self.sampler.probs else passes.forward(self.language, behind)
+        moment = here * edge_moment(self.task, behind, ahead, reach, term.final, list(term.paths))
+        return moment if term.factor is None else moment * term.factor
+
+    @cached_property
+    def _log_arrival(self) -> PerEdge:
+        """The log of the chance of having come by each edge, given the node it leads to."""
+        reach = passes.log_forward(self.language, self.sampler.logprobs)
+        logs = (
+            reach[:, : self.language.n_states, None]
+            + self.sampler.logprobs
+            - passes.on_edges(self.language, reach)
+        )
+        return np.where(np.isnan(logs), -np.inf, logs)
+
+    def mean(self, channel: Terms, weights: Array | None = None) -> Array:
+        return self.current.pullback(
+            reduce(np.add, (self._mean(self._weighted(term, weights)) for term in channel))
+        )
+
+    def multiple(self, channel: Terms) -> Multiple | None:
+        if self.by_position or self.sampler is not self.current or not self.current.tabular:
+            return None
+        if len(channel) > 1 or not channel[0].plain:
+            return None
+        return self.setting.reward_multiple(self._per_ending(channel[0].final))
+
+    def _mean(self, term: Term) -> PerEdge:
+        if self.sampler is self.current:
+            if term.plain:
+                return self.setting.score_mean(self._per_ending(term.final))
+            if term.factor is not None and term.factor.min() == term.factor.max():
+                # The same weight on every token (k1 as a loss) has no mean, and should leave no rounding.
+                return self._mean(replace(term, final=term.final * term.factor.min(), factor=None))
+        if term.state:
+            return row_sums(self._on_edges(term))[..., None] * self.bound.state_gradient
+        return self.current.score(self._on_edges(term))
+
+    def reward_covariance(self, channel: Terms) -> Array:
+        return self.mean(tuple(term * self._centred[0] for term in channel))
+
+    def inner(self, left: Terms, right: Terms, weights: Array | None = None) -> Array:
+        return reduce(np.add, (self._inner(a, b, weights) for a in left for b in right))
+
+    def _inner(self, left: Term, right: Term, weights: Array | None) -> Array:
+        term = self._weighted(left * right, weights)
+        if term.plain and self.sampler is self.current and not self.by_position:
+            return dots(self.setting.energy, self._per_ending(term.final))[:, None]
+        overlap, push = self.current.score_norms, self.bound.state_gradient
+        if push is not None and left.state and right.state:
+            overlap = row_sums(push**2)[..., None]
+        elif push is not None and term.state:
+            overlap = push - row_sums(push * self.current.probs)[..., None]
+        per_state = row_sums(self._on_edges(term) * overlap)
+        if self.by_position:
+            return np.add.reduceat(per_state, self.language.layer_offsets[:-1], axis=1)
+        return per_state.sum(-1, keepdims=True)
+
+    def clipped(self, sign: int, weights: Array | None = None) -> Array:
+        bounds = [rule.clipped(_ONE if gap is None else np.exp(gap), sign) for rule, gap in self._rules]
+        return self._on_edges(self._weighted(Term(_ONE, _join(np.logical_or, *bounds)), weights)).sum((1, 2))
+
+    def token_means(self, channel: Terms, weights: Array | None = None) -> PerEdge:
+        terms = (self._weighted(term, weights) for term in channel if not term.state)
+        return sum(
+            (self._on_edges(term, given_edge=True) for term in terms), np.zeros(self.current.probs.shape)
+        )
+
+    def shares(self, weights: Array | None = None) -> PerEdge:
+        return self.token_means((self._share,), weights)
+
+
+def _is_product(rule: Ratio) -> bool:
+    return isinstance(rule, Importance) and rule.level == "sequence"

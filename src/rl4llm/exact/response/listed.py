@@ -1,0 +1,151 @@
+"""Expectations over one response by listing them all: for what does not factor over tokens."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from rl4llm.core.arrays import Array, PerEdge, divide, dots
+from rl4llm.core.rollouts import Rollouts, listing
+from rl4llm.estimators.advantages import GroupAdvantage
+from rl4llm.estimators.bound import Bound
+from rl4llm.exact.response.base import IMPOSSIBLE, Responses, Setting
+from rl4llm.exact.results import NoRoute
+
+MAX_ENTRIES = 16_000_000
+
+
+@dataclass(frozen=True, eq=False)
+class Weights:
+    """On each token's score and on its state's own gradient, both (prompt, case, position)."""
+
+    tokens: Array
+    states: Array | float = 0.0
+
+
+def token_gradients(bound: Bound, rollouts: Rollouts, weights: Weights) -> Array:
+    """Each token's term of ĝ in its state's logits, (..., position, token)."""
+    vocab = bound.task.language.vocab
+    states, tokens = np.divmod(rollouts.edges, vocab)
+    scores = -bound.policies.current.probs.reshape(-1, vocab).take(states, axis=0)
+    # 1 − π as the sum of the other tokens' π keeps its digits.
+    np.put_along_axis(scores, tokens[..., None], 0.0, -1)
+    np.put_along_axis(scores, tokens[..., None], -(scores @ np.ones((vocab, 1))), -1)
+    scores *= weights.tokens[..., None]
+    if bound.state_gradient is not None:
+        scores += np.expand_dims(weights.states, -1) * bound.state_gradient.reshape(-1, vocab).take(
+            states, axis=0
+        )
+    return scores
+
+
+def summed_gradient(bound: Bound, rollouts: Rollouts, weights: Weights) -> Array:
+    """The sum of `token_gradients` for each prompt, in the policy's parameters."""
+    current = bound.policies.current
+    gradient = current.score(rollouts.scatter(weights.tokens))
+    if bound.state_gradient is not None:
+        gradient += rollouts.scatter(np.asarray(weights.states)).sum(-1, keepdims=True) * bound.state_gradient
+    return current.pullback(gradient)
+
+
+def parameter_rows(bound: Bound, rollouts: Rollouts) -> Array:
+    """The row of parameters that each token reads."""
+    language, rows = bound.task.language, bound.policies.current.rows
+    states = rollouts.edges // language.vocab % language.n_states
+    return states if rows is None else rows[states]
+
+
+class Listed(Responses[Weights]):
+    """A case is a (response, outcome) pair."""
+
+    def __init__(self, setting: Setting, bound: Bound, by_position: bool = False) -> None:
+        super().__init__(setting, bound, by_position)
+        language = self.task.language
+        cases = language.n_responses * self.task.outcomes.shape[-1]
+        if self.task.n_prompts * cases * language.length * max(language.vocab, language.length) > MAX_ENTRIES:
+            raise NoRoute("the task has too many responses to list")
+        self.every = listing(self.task, cases, outcomes=True)
+        self.batch = self.estimator.penalised(bound.batch(self.every))
+        self._logprobs = self.every.gather(self.policies.sampler.logprobs)
+        self._drawn = self.batch.mask & (self._logprobs.sum(-1, keepdims=True) > IMPOSSIBLE)
+        self._share = self._drawn * self.estimator.own_share(self.batch.lengths[..., None], language.length)
+
+    @property
+    def rewards(self) -> Array:
+        return self.batch.rewards
+
+    @property
+    def lengths(self) -> Array:
+        return self.batch.lengths[0]
+
+    @cached_property
+    def chances(self) -> Array:
+        return self.every.probs(self.policies.sampler)
+
+    @cached_property
+    def _centred(self) -> Array:
+        above = self.rewards - np.take_along_axis(self.rewards, self.chances.argmax(-1)[:, None], -1)
+        return above - dots(self.chances, above)[:, None]
+
+    def reward_moments(self) -> tuple[Array, Array]:
+        return dots(self.chances, self.rewards), dots(self.chances, self._centred**2)
+
+    def _shared(self, weights: Array | float) -> Array:
+        return np.where(self._drawn, self._share * weights, 0.0)
+
+    def unit(self, sign: int) -> Weights:
+        return Weights(self._shared(self.estimator.factors(self.batch, sign)))
+
+    def free(self) -> Weights | None:
+        if self.bound.state_weights is None and not self.estimator.kl_in("token", "ratio", "sequence"):
+            return None
+        return Weights(self._shared(self.estimator.penalties(self.batch)), self._share)
+
+    def _advantages(self, slope: float, constant: Array) -> Array:
+        advantage = self.estimator.advantage
+        if isinstance(advantage, GroupAdvantage) and not advantage.group_free:
+            return (slope * self._centred + constant[:, None])[..., None]
+        return advantage(self.batch)
+
+    def own(self, slope: float, constant: Array) -> Weights:
+        advantages = self._advantages(slope, constant)
+        weights = advantages * self.estimator.factors(self.batch, np.sign(advantages))
+        return Weights(self._shared(weights + self.estimator.penalties(self.batch)), self._share)
+
+    def _mass(self, weights: Array | None) -> Array:
+        return (self.chances if weights is None else self.chances * weights)[..., None]
+
+    def mean(self, channel: Weights, weights: Array | None = None) -> Array:
+        mass = self._mass(weights)
+        return summed_gradient(self.bound, self.every, Weights(mass * channel.tokens, mass * channel.states))
+
+    def reward_covariance(self, channel: Weights) -> Array:
+        return self.mean(channel, self._centred)
+
+    def inner(self, left: Weights, right: Weights, weights: Array | None = None) -> Array:
+        first, second = (token_gradients(self.bound, self.every, channel) for channel in (left, right))
+        if self.setting.row_positions is None:
+            rows = parameter_rows(self.bound, self.every)
+            second = (rows[..., None] == rows[..., None, :]) @ second
+        per_position = (self._mass(weights) * np.vecdot(first, second)).sum(1)
+        return per_position if self.by_position else per_position.sum(-1, keepdims=True)
+
+    def clipped(self, sign: Array | int, weights: Array | None = None) -> Array:
+        return (self._mass(weights) * self.estimator.clipped(self.batch, sign)).sum((1, 2))
+
+    def own_clipped(self, slope: float, constant: Array) -> Array:
+        return self.clipped(np.sign(self._advantages(slope, constant)))
+
+    def token_means(self, channel: Weights, weights: Array | None = None) -> PerEdge:
+        logs = np.broadcast_to(self._logprobs.sum(-1, keepdims=True), self._drawn.shape)
+        # Chances relative to the likeliest response through each edge do not underflow.
+        top = np.full(self.policies.current.probs.size, -np.inf)
+        np.maximum.at(top, self.every.edges[self.batch.mask], logs[self.batch.mask])
+        relative = np.exp(np.where(self.batch.mask, logs - top[self.every.edges], -np.inf))
+        if self.task.chances is not None:
+            relative *= self.every.at_end(self.task.chances)[..., None]
+        tokens = channel.tokens if weights is None else channel.tokens * weights[..., None]
+        return divide(self.every.scatter(relative * tokens), self.every.scatter(relative))
+
+    def shares(self, weights: Array | None = None) -> PerEdge:
+        return self.token_means(Weights(self._share), weights)

@@ -1,0 +1,136 @@
+"""The protocol between what is audited and the checks.
+
+A target runs scripted batches and declares which of their features reach its code. Checks know
+nothing else about it: not its name, its version or its configuration.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Literal
+
+from rl4llm.losses.script import Layout, Outcome, Script
+
+
+class Feature(Enum):
+    """A part of a script that a target can be shown. The value reads as "it is not given ..."."""
+
+    REWARDS = "rewards"
+    ADVANTAGES = "ready-made advantages"
+    GROUPS = "its groups"
+    TOKEN_IDS = "token ids"
+    OLD = "an old policy"
+    REF = "a reference policy"
+    SAMPLER = "the sampler's log-probabilities"
+    LOGITS = "logits"
+    VALUES = "a critic's values"
+    PADDING = "extra padding columns"
+    JUNK = "arbitrary values in masked slots"
+    MASKED_ROWS = "wholly masked rows"
+    HOLES = "masked tokens inside a response"
+    PAD_IS_EOS = "a pad id equal to the EOS id"
+    UNEVEN_GROUPS = "groups of different sizes"
+    MISSING_REWARDS = "missing rewards"
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What a target can be shown, and what it claims about itself."""
+
+    features: frozenset[Feature]
+    kind: Literal["loss", "advantage", "pairs"] = "loss"
+    """A "pairs" target gets groups of two, the preferred response first."""
+    trainer: bool = False
+    """General-purpose code, where handling an odd input is no sign that the user will meet it."""
+    float32: bool = False
+    seconds_per_call: float = 0.001
+    """Including any set-up for a new batch shape. Above 0.02 the audit uses fewer batches."""
+    group_size: int | None = None
+    """The only group size that it accepts, if there is just one."""
+    trained_group_size: int | None = None
+    """The group size that the user trains with, at which consequences are worked out."""
+    max_length: int | None = None
+    """The longest response that it accepts. Checks need 12."""
+    temperature: float | None = 1.0
+    """At which it samples. None if it follows `Script.temperature`."""
+    trained_temperature: float | None = None
+    """The user's own, for a target that follows the script. A fault at any other only warns."""
+    top_k: int | None = None
+    """Set if its sampler drops unlikely tokens in any way. Scripts then come with `top_k`."""
+    layouts: tuple[Layout, ...] = ()
+    """The ways, besides one piece, in which it can cut up a batch."""
+    expects_kl: bool = False
+    """It was asked for a KL term, so ignoring the reference is a fault."""
+    temperature_guessed: bool = False
+    """Its `temperature` is a constant found in its code, which the user did not declare."""
+    logits_guessed: bool = False
+    """It takes a model's unshifted output, which the user did not declare."""
+    vocab: int = 12
+    eos_id: int = 11
+    pad_id: int = 10
+    why_not: Mapping[Feature, str] = field(default_factory=dict)
+    """For a feature that it lacks, the reason that a skipped check gives."""
+
+
+@dataclass(frozen=True)
+class Option:
+    """An option that must matter, and the same target with other values of it.
+
+    It is live if any variant's gradient differs from its baseline's on any probing batch.
+    """
+
+    name: str
+    variants: Sequence[Callable[[], Target]]
+    baselines: Sequence[Callable[[], Target]] = ()
+    """One for each variant, where another option must be on first. By default, the target."""
+    certain: bool = True
+    """If false, the option may have nothing to do with the gradient, and a dead one only warns."""
+    unset: bool = False
+    """It is None. If numbers do nothing for it, it may be an input without which other options sleep."""
+
+
+@dataclass(frozen=True)
+class Key:
+    """What became of one key of the user's configuration. "not covered" forbids a clean verdict."""
+
+    name: str
+    value: str
+    use: Literal["used", "scaled down", "irrelevant", "not covered"]
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Description:
+    """What the report says about the target. No check reads it."""
+
+    name: str
+    versions: Mapping[str, str] = field(default_factory=dict)
+    settings: Mapping[str, str] = field(default_factory=dict)
+    keys: tuple[Key, ...] = ()
+    limits: tuple[str, ...] = ()
+    """Sentences on what the audit does not reach, such as a trainer's own training loop."""
+
+
+class CannotShow(Exception):
+    """Raised by `Target.run` for a script that it cannot stage. The check is skipped, with why."""
+
+
+class Target(ABC):
+    """Loss code that can be run on scripted batches."""
+
+    traits: Traits
+    description: Description
+
+    @abstractmethod
+    def run(self, script: Script) -> Outcome:
+        """Any exception but `CannotShow` counts as a crash of the audited code."""
+
+    def options(self) -> Sequence[Option]:
+        return ()
+
+    def with_kl(self) -> Target | None:
+        """If its KL term is switched off, the same target with it on, for the KL checks alone."""
+        return None
