@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, chdir, contextmanager, nullcontext
 from importlib.util import find_spec
 from pathlib import Path
@@ -18,7 +18,7 @@ from rl4llm.audit.findings import Skip
 from rl4llm.audit.identity import identify
 from rl4llm.audit.result import AuditReport, AuditRow
 from rl4llm.core.usercode import load_object, names_a_file
-from rl4llm.errors import Rl4llmError, UsageError, unknown
+from rl4llm.errors import Rl4llmError, UsageError, unknown, whole
 from rl4llm.losses.sandbox import sandbox
 from rl4llm.losses.target import Target
 from rl4llm.losses.trainers import TRAINERS, all_settings, load_target
@@ -34,6 +34,8 @@ def audit(
     logits: str | None = None,
     config: object = None,
     trainer: str | type | None = None,
+    ranks: int | None = None,
+    overrides: Sequence[str] = (),
 ) -> AuditReport:
     """Identify a loss, work out its consequences, and run every check on it.
 
@@ -44,8 +46,10 @@ def audit(
         logits: "same" if a function's `logits[:, t]` score token t, "next" if they score token t+1.
         config: a trainer's YAML file or config object.
         trainer: a TRL trainer's name, your subclass of one, or `"file.py:Class"`.
+        ranks: also run it on this many data-parallel ranks.
+        overrides: words from a trainer's own command line.
     """
-    with opened(target, settings or {}, accumulate, logits, config, trainer) as bench:
+    with opened(target, settings or {}, accumulate, logits, config, trainer, ranks, overrides) as bench:
         checks = tuple(run_check(bench, name) for name in CHECKS)
         with np.errstate(all="ignore"):
             identity, model = identify(bench)
@@ -59,6 +63,8 @@ def audit_all(
     settings: Mapping[str, Any] | None = None,
     config: object = None,
     trainer: str | type | None = None,
+    ranks: int | None = None,
+    overrides: Sequence[str] = (),
     progress: Callable[[int, int], None] | None = None,
 ) -> list[AuditRow]:
     """Audit every loss that the installed version of a trainer offers."""
@@ -66,13 +72,15 @@ def audit_all(
         raise UsageError(f"--all is for a trainer: choose from {', '.join(TRAINERS)}")
     _require_torch()
     with sandbox():
-        choices = all_settings(name, settings=settings or {}, config=config, trainer=trainer)
+        choices = all_settings(name, settings=settings or {}, **given(config, trainer, None, overrides))
     rows = []
     for done, choice in enumerate(choices):
         if progress is not None:
             progress(done, len(choices))
         try:
-            report = audit(name, settings={**(settings or {}), **choice}, config=config, trainer=trainer)
+            report = audit(
+                name, settings={**(settings or {}), **choice}, **given(config, trainer, ranks, overrides)
+            )
             rows.append(AuditRow(choice, report))
         except Rl4llmError as error:
             rows.append(AuditRow(choice, None, str(error)))
@@ -89,9 +97,14 @@ def opened(
     logits: str | None = None,
     config: object = None,
     trainer: str | type | None = None,
+    ranks: int | None = None,
+    overrides: Sequence[str] = (),
 ) -> Iterator[Bench]:
     """The target on a bench, inside the sandbox, and known to run."""
     _check_arguments(target, accumulate, logits, config, trainer)
+    if overrides and not (isinstance(target, str) and target in TRAINERS):
+        raise UsageError(f"cannot read {overrides[0]!r}: give a function's options with --set name=value")
+    for_trainer = given(config, trainer, ranks, overrides)
     with sandbox() as folder:
         _require_torch()
         import torch
@@ -101,11 +114,20 @@ def opened(
         try:
             with torch.random.fork_rng(devices=[]):
                 # The user's paths are relative to where they are, so loading comes before moving.
-                build = _loader(target, settings, accumulate, logits, config, trainer, folder)
+                build = _loader(target, settings, accumulate, logits, for_trainer, folder)
                 with chdir(folder), _uncompiled(torch):
                     yield _proven(Bench(build()))
         finally:
             torch.set_num_threads(threads)
+
+
+def given(config: object, trainer: object, ranks: int | None, overrides: Sequence[str]) -> dict[str, Any]:
+    found: dict[str, Any] = {"config": config, "trainer": trainer}
+    if ranks is not None:
+        found["ranks"] = whole("--ranks", ranks, 1, 8)
+    if overrides:
+        found["overrides"] = tuple(overrides)
+    return found
 
 
 def _uncompiled(torch: Any) -> AbstractContextManager[Any]:
@@ -144,8 +166,7 @@ def _loader(
     settings: Mapping[str, Any],
     accumulate: str | None,
     logits: str | None,
-    config: object,
-    trainer: str | type | None,
+    for_trainer: dict[str, Any],
     folder: Path,
 ) -> Callable[[], Target]:
     from rl4llm.audit.function.target import function_target
@@ -153,7 +174,7 @@ def _loader(
     if isinstance(target, Target):
         return lambda: target
     if isinstance(target, str) and target in TRAINERS:
-        loaded = load_target(target, settings=settings, config=config, trainer=trainer, workdir=folder)
+        loaded = load_target(target, settings=settings, workdir=folder, **for_trainer)
         return lambda: loaded
     function = load_object(target) if isinstance(target, str) else target
     name = target if isinstance(target, str) else getattr(target, "__name__", type(target).__name__)

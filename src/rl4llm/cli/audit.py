@@ -23,9 +23,10 @@ _TRAINER = Parameter(group=Group("For a trainer", sort_key=2), show_default=Fals
 def audit(
     target: str | None = None,
     /,
-    *,
+    *overrides: Annotated[str, Parameter(allow_leading_hyphen=True)],
     set: Annotated[list[str] | None, Parameter(json_list=False)] = None,
     diff: tuple[Path, Path] | None = None,
+    ranks: int | None = None,
     accumulate: Annotated[Literal["sum", "mean"] | None, _FUNCTION] = None,
     logits: Annotated[Literal["same", "next"] | None, _FUNCTION] = None,
     config: Annotated[Path | None, _TRAINER] = None,
@@ -40,6 +41,8 @@ def audit(
 
     Args:
         target: file.py:function for a torch loss or advantage function, or trl, verl or openrlhf.
+        overrides: After a trainer's name, options pasted from its own command line.
+        ranks: Also run it on this many data-parallel ranks, and hold it to one rank's gradient.
         set: name=value for a parameter of your function or an option of the trainer. May be repeated.
         diff: Instead of auditing, say what changed between two saved JSON reports.
         accumulate: How your loop combines micro-batch losses. Without it, a split finding only warns.
@@ -49,7 +52,7 @@ def audit(
         all: Audit every loss type that the installed version offers.
     """
     if diff is not None:
-        if any((target, set, accumulate, logits, config, trainer, all)):
+        if any((target, overrides, ranks, set, accumulate, logits, config, trainer, all)):
             raise UsageError("--diff only reads two saved reports: leave out the target and its options")
         return _diff(diff, json, out)
     if target is None:
@@ -60,11 +63,26 @@ def audit(
     folder = None if out is None else output_folder(out)
     result: output.Audited
     if all:
-        result = audits.audit_all(target, settings=settings, config=config, trainer=trainer, progress=_count)
+        result = audits.audit_all(
+            target,
+            settings=settings,
+            config=config,
+            trainer=trainer,
+            ranks=ranks,
+            overrides=overrides,
+            progress=_count,
+        )
         reports = [row.report for row in result if row.report]
     else:
         result = audits.audit(
-            target, settings=settings, accumulate=accumulate, logits=logits, config=config, trainer=trainer
+            target,
+            settings=settings,
+            accumulate=accumulate,
+            logits=logits,
+            config=config,
+            trainer=trainer,
+            ranks=ranks,
+            overrides=overrides,
         )
         reports = [result]
     written = [] if folder is None else output.write_files(result, folder)

@@ -36,9 +36,12 @@ class Layout:
     """If false the pieces are averaged here, but the user's loop may well sum them."""
     rounds: int = 1
     """How many rounds of sampling feed each optimiser step."""
+    ranks: int = 1
+    """How many data-parallel ranks share each step's rows. Each has `micro_batches` pieces."""
 
     @property
     def pieces(self) -> int:
+        """On one rank."""
         return self.micro_batches * self.steps
 
 
@@ -75,6 +78,8 @@ class Script:
     "token_rewards" or "token_advantages"."""
     float32: bool = False
     """Asks a target that can compute in either precision for the lower one."""
+    extras: Mapping[str, NDArray[Any]] = field(default_factory=dict)
+    """Further arrays, per row or rows x tokens, each passed to a function that names it."""
 
     @property
     def rows(self) -> int:
@@ -144,6 +149,7 @@ class Script:
         return self.but(
             tables={role: table[rows] for role, table in self.tables.items()},
             junk={name: array[rows] for name, array in self.junk.items()},
+            extras={name: array[rows] for name, array in self.extras.items()},
             **{name: getattr(self, name)[rows] for name in per_row},
         )
 

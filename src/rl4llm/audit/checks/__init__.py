@@ -1,52 +1,49 @@
 """The checks: one file for each kind of silent loss bug.
 
 A family is a module with a `KIND` and a `CHECKS` table from a stable id to a function of the bench.
+Any such module in this folder is picked up.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from importlib import import_module
+from pkgutil import iter_modules
+from types import ModuleType
 
 import numpy as np
 
 from rl4llm.audit.bench import Bench, Crash
-from rl4llm.audit.checks import (
-    alignment,
-    batch_split,
-    clipping,
-    gae,
-    groups,
-    kl_gradient,
-    masked_rows,
-    non_finite,
-    options,
-    padding,
-    sampler,
-    stop_gradient,
-    ties,
-    tokens,
-)
 from rl4llm.audit.findings import Check, Skip, example
 
-_FAMILIES = (
-    batch_split,
-    padding,
-    masked_rows,
-    non_finite,
-    tokens,
-    alignment,
-    groups,
-    ties,
-    kl_gradient,
-    sampler,
-    stop_gradient,
-    clipping,
-    options,
-    gae,
+_FIRST = (
+    "batch_split",
+    "padding",
+    "masked_rows",
+    "non_finite",
+    "tokens",
+    "alignment",
+    "groups",
+    "ties",
+    "kl_gradient",
+    "sampler",
+    "stop_gradient",
+    "clipping",
+    "options",
+    "gae",
 )
+"""The order of the report. Other families follow by name."""
+
+
+def _families() -> list[ModuleType]:
+    names = dict.fromkeys((*_FIRST, *sorted(module.name for module in iter_modules(__path__))))
+    modules = [import_module(f"{__name__}.{name}") for name in names]
+    return [module for module in modules if hasattr(module, "CHECKS")]
+
+
 CHECKS: dict[str, tuple[str, Callable[[Bench], Check]]] = {
-    name: (family.KIND, check) for family in _FAMILIES for name, check in family.CHECKS.items()
+    name: (family.KIND, check) for family in _families() for name, check in family.CHECKS.items()
 }
 
 

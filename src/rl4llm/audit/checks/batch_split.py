@@ -49,7 +49,7 @@ def unequal_lengths(bench: Bench) -> Check:
 
 def _layouts(bench: Bench) -> list[Layout]:
     bench.need_kind("loss", "pairs")
-    layouts = [layout for layout in bench.traits.layouts if layout.pieces > 1]
+    layouts = [layout for layout in bench.traits.layouts if layout.pieces > 1 and layout.ranks == 1]
     if not layouts:
         raise Skip("it cannot be run in pieces")
     return sorted(layouts, key=lambda layout: (not layout.declared, layout.rounds, layout.pieces))
