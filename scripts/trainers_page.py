@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rl4llm.audit import AuditReport, audit
-from rl4llm.audit.result import AuditRow
+from rl4llm.audit.results.report import AuditRow
 from rl4llm.audit.views import all_table, findings
 from rl4llm.core.disk import write_text
 from rl4llm.losses.trainers import all_settings

@@ -9,13 +9,13 @@ import numpy as np
 
 from rl4llm.analyses.comparison import compare
 from rl4llm.analyses.fixed_points import fixed_point
-from rl4llm.audit import batches, listing
-from rl4llm.audit.bench import Bench, Crash
-from rl4llm.audit.findings import Skip
+from rl4llm.audit import listing
+from rl4llm.audit.bench import Bench, Crash, batches
 from rl4llm.audit.identity import naming
 from rl4llm.audit.identity.extras import Discounted, LateKl
 from rl4llm.audit.identity.model import Identity, Model
 from rl4llm.audit.listing import Bias
+from rl4llm.audit.results.findings import Skip
 from rl4llm.errors import Rl4llmError
 from rl4llm.estimators.advantages import GroupAdvantage
 from rl4llm.estimators.catalogue import CATALOGUE

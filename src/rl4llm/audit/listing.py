@@ -10,9 +10,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rl4llm.audit import batches
-from rl4llm.audit.bench import Bench
-from rl4llm.audit.findings import Skip, cosine, scale
+from rl4llm.audit.bench import Bench, batches
+from rl4llm.audit.results.findings import Skip, cosine, scale
 from rl4llm.losses.script import Floats, Script
 from rl4llm.losses.target import Feature
 

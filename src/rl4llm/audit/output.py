@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rl4llm.audit import views
-from rl4llm.audit.changes import Change
-from rl4llm.audit.findings import Check
-from rl4llm.audit.result import AuditReport, AuditRow
+from rl4llm.audit.results.changes import Change
+from rl4llm.audit.results.findings import Check
+from rl4llm.audit.results.report import AuditReport, AuditRow
 from rl4llm.core.disk import write_text
 from rl4llm.report.data import to_json
 from rl4llm.report.page import write_page

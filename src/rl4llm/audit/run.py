@@ -14,9 +14,9 @@ import numpy as np
 from rl4llm.audit.bench import Bench, Crash
 from rl4llm.audit.checks import CHECKS, run_check
 from rl4llm.audit.consequences import consequences
-from rl4llm.audit.findings import Skip
 from rl4llm.audit.identity import identify
-from rl4llm.audit.result import AuditReport, AuditRow
+from rl4llm.audit.results.findings import Skip
+from rl4llm.audit.results.report import AuditReport, AuditRow
 from rl4llm.core.usercode import load_object, names_a_file
 from rl4llm.errors import Rl4llmError, UsageError, unknown, whole
 from rl4llm.losses.sandbox import sandbox

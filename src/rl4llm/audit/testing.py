@@ -11,8 +11,8 @@ import pytest
 
 from rl4llm.audit import views
 from rl4llm.audit.checks import CHECKS
-from rl4llm.audit.findings import Check
-from rl4llm.audit.result import AuditReport
+from rl4llm.audit.results.findings import Check
+from rl4llm.audit.results.report import AuditReport
 from rl4llm.audit.run import Auditable, audit
 from rl4llm.errors import Rl4llmError, UsageError, unknown
 from rl4llm.losses.trainers import TRAINERS

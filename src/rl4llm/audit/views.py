@@ -6,8 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from rl4llm.audit.findings import STATUSES, Check, Example
-from rl4llm.audit.result import AuditReport, AuditRow
+from rl4llm.audit.results.findings import STATUSES, Check, Example
+from rl4llm.audit.results.report import AuditReport, AuditRow
 from rl4llm.losses.target import Description
 from rl4llm.report.terminal import Table, figure
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -31,12 +32,17 @@ INPUTS = (
     "logits",
     "token_ids",
     "temperature",
+    "turns",
+    "states",
+    "observations",
+    "tokens",
 )
 PAD_NAMES = ("pad_id", "pad_token_id", "pad_token", "pad")
 EOS_NAMES = ("eos_id", "eos_token_id", "eos_token", "eos")
 SAMPLING = ("temperature", "top_k", "top_p")
 """Passed only beside `logits`: elsewhere a temperature is some other option, such as SAPO's."""
 _SETTABLE = ("group_size", "temperature")
+_WHOLE = ("_ids", "turns", "states", "observations", "tokens")
 _DIFFERENTIATED = ("logprobs", "entropies", "logits")
 
 
@@ -159,6 +165,8 @@ class Call:
         return self.function(*[arguments.pop(p.name, p.default) for p in in_order], **arguments)
 
     def _input(self, name: str, script: Script, total_tokens: int) -> Any:
+        if name in script.extras:
+            return torch.tensor(np.ascontiguousarray(self._shifted(name, script.extras[name], script)))
         real = torch.float32 if script.float32 else torch.float64
         scalars = {
             "group_size": script.group_size,
@@ -179,7 +187,9 @@ class Call:
         if name == "mask":
             kind = {"float": real, "bool": torch.bool, "long": torch.long}[self.conventions.mask]
             return torch.tensor(array).to(kind)
-        return torch.tensor(array, dtype=torch.long if name.endswith("_ids") else real)
+        return torch.tensor(
+            array, dtype=torch.long if array.dtype.kind == "i" and name.endswith(_WHOLE) else real
+        )
 
     def _shifted(self, name: str, array: Any, script: Script) -> Any:
         shift = self.conventions.shift
@@ -214,7 +224,46 @@ _ARRAYS: dict[str, Callable[[Script], Any]] = {
     "group_ids": lambda s: s.group_ids - s.group_ids.min(),
     "logits": lambda s: s.logits() + 2.0,  # a model's logits are not normalised
     "token_ids": lambda s: s.token_ids,
+    "tokens": lambda s: s.token_ids,
+    "turns": Script.turns,
+    "states": Script.turns,
+    "observations": Script.turns,
 }
+
+
+def conventions_of(call: Call, shifts: Sequence[Any] = ("none", "all", "logits")) -> Iterator[Conventions]:
+    """Each way in which the function might want its inputs, the documented one first."""
+    masks: Any = ("float", "bool", "long") if call.names("mask") else ("float",)
+    totals = (False, True) if call.names("total_tokens") else (False,)
+    per_token = (False, True) if call.names("rewards") else (False,)
+    shifts = shifts if call.names("logits") else ("none",)
+    for shift, spread, total, mask in itertools.product(shifts, per_token, totals, masks):
+        yield replace(call.conventions, mask=mask, total_as_int=total, rewards_per_token=spread, shift=shift)
+
+
+def working_call(call: Call, script: Script, shifts: Sequence[Any] = ("none", "all", "logits")) -> Call:
+    """The call under conventions that the function accepts on this script, or else its first error.
+
+    Of several shifts that run, the first is taken whose gradient is made of the sampled tokens' scores.
+    """
+    errors: list[BaseException] = []
+    working: dict[str, Call] = {}
+    for conventions in conventions_of(call, shifts):
+        if conventions.shift in working:
+            continue
+        trial = replace(call, conventions=conventions)
+        try:
+            outcome = trial.run(script)
+        except (Exception, SystemExit) as error:
+            errors.append(error)
+            continue
+        whole, explained = outcome.gradient(script), replace(outcome, logit_gradient=None).gradient(script)
+        if np.linalg.norm(whole - explained) <= 1e-3 * np.linalg.norm(whole):
+            return trial
+        working[conventions.shift] = trial
+    if not working:
+        raise errors[0]
+    return next(iter(working.values()))
 
 
 def _first_tensor(result: Any) -> Any:

@@ -126,6 +126,11 @@ class Script:
     def token_values(self) -> Floats:
         return self.with_junk("values", self.values * self.mask)
 
+    def turns(self) -> Ints:
+        """Each token's turn, from 0: a turn is a run of trained tokens."""
+        starts = self.mask & ~np.pad(self.mask, ((0, 0), (1, 0)))[:, :-1]
+        return np.maximum(np.cumsum(starts, axis=1) - 1, 0)
+
     def with_junk(self, name: str, array: Floats) -> Floats:
         return np.where(self.mask, array, self.junk[name]) if name in self.junk else array
 

@@ -15,7 +15,7 @@ from types import ModuleType
 import numpy as np
 
 from rl4llm.audit.bench import Bench, Crash
-from rl4llm.audit.findings import Check, Skip, example
+from rl4llm.audit.results.findings import Check, Skip, example
 
 _FIRST = (
     "batch_split",

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from rl4llm.audit import batches
-from rl4llm.audit.bench import TOLERANCE, Bench
-from rl4llm.audit.findings import Check, Skip, example, percent
+from rl4llm.audit.bench import TOLERANCE, Bench, batches
+from rl4llm.audit.results.findings import Check, Skip, example, percent
 from rl4llm.losses.script import Floats, Script
 from rl4llm.losses.target import Feature
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from rl4llm.audit.bench import TOLERANCE, Bench
-from rl4llm.audit.findings import Check, Example, Skip, cosine, example, gap, moved, scale
+from rl4llm.audit.results.findings import Check, Example, Skip, cosine, example, gap, moved, scale
 from rl4llm.losses.script import Layout, Script
 
 KIND = "batch split"

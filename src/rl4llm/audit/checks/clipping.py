@@ -9,9 +9,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from rl4llm.audit import batches, ratios
-from rl4llm.audit.bench import Bench, Crash
-from rl4llm.audit.findings import Check, Example, Skip, example, gap
+from rl4llm.audit.bench import Bench, Crash, batches, ratios
+from rl4llm.audit.results.findings import Check, Example, Skip, example, gap
 from rl4llm.errors import Rl4llmError
 from rl4llm.losses.target import Feature
 

@@ -6,9 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from rl4llm.audit import batches
-from rl4llm.audit.bench import TOLERANCE, Bench
-from rl4llm.audit.findings import Check, Skip, example, gap, moved
+from rl4llm.audit.bench import TOLERANCE, Bench, batches
+from rl4llm.audit.results.findings import Check, Skip, example, gap, moved
 from rl4llm.losses.script import Script
 from rl4llm.losses.target import Feature
 

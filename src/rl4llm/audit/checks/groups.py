@@ -11,9 +11,8 @@ from functools import partial
 
 import numpy as np
 
-from rl4llm.audit import batches
-from rl4llm.audit.bench import TOLERANCE, Bench, Crash
-from rl4llm.audit.findings import Check, Skip, example, gap, moved, scale
+from rl4llm.audit.bench import TOLERANCE, Bench, Crash, batches
+from rl4llm.audit.results.findings import Check, Skip, example, gap, moved, scale
 from rl4llm.losses.script import Floats, Ints, Script
 from rl4llm.losses.target import Feature
 

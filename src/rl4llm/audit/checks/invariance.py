@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from rl4llm.audit.bench import TOLERANCE, Bench
-from rl4llm.audit.findings import Example, Skip, example, gap, scale
+from rl4llm.audit.results.findings import Example, Skip, example, gap, scale
 from rl4llm.losses.script import Script
 
 

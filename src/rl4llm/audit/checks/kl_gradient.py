@@ -13,9 +13,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.optimize import nnls
 
-from rl4llm.audit import batches
-from rl4llm.audit.bench import Bench, Crash
-from rl4llm.audit.findings import Check, Skip, cosine, example, gap, percent, scale
+from rl4llm.audit.bench import Bench, Crash, batches
+from rl4llm.audit.results.findings import Check, Skip, cosine, example, gap, percent, scale
 from rl4llm.losses.script import Floats, Ints, Script
 from rl4llm.losses.target import Feature
 

@@ -7,9 +7,8 @@ from contextlib import suppress
 
 import numpy as np
 
-from rl4llm.audit import batches
-from rl4llm.audit.bench import TOLERANCE, Bench
-from rl4llm.audit.findings import STATUSES, Check, Skip, example, gap, moved, scale
+from rl4llm.audit.bench import TOLERANCE, Bench, batches
+from rl4llm.audit.results.findings import STATUSES, Check, Skip, example, gap, moved, scale
 from rl4llm.losses.script import Floats, Script
 from rl4llm.losses.target import Feature
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import numpy as np
 
 from rl4llm.audit.bench import Bench
-from rl4llm.audit.findings import Check, Skip, example, gap
+from rl4llm.audit.results.findings import Check, Skip, example, gap
 from rl4llm.losses.target import Feature
 
 KIND = "non-finite values in masked slots"

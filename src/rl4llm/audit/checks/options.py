@@ -7,9 +7,8 @@ from typing import Literal
 
 import numpy as np
 
-from rl4llm.audit import batches
-from rl4llm.audit.bench import Bench, Crash
-from rl4llm.audit.findings import Check, Skip, example, gap
+from rl4llm.audit.bench import Bench, Crash, batches
+from rl4llm.audit.results.findings import Check, Skip, example, gap
 from rl4llm.errors import Rl4llmError
 from rl4llm.losses.script import ROLES, Floats, Script
 from rl4llm.losses.target import Feature, Option

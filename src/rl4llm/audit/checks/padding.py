@@ -6,10 +6,9 @@ from functools import partial
 
 import numpy as np
 
-from rl4llm.audit import batches
-from rl4llm.audit.bench import TOLERANCE, Bench
+from rl4llm.audit.bench import TOLERANCE, Bench, batches
 from rl4llm.audit.checks.invariance import first_difference
-from rl4llm.audit.findings import Check, Skip, example, gap, moved, percent
+from rl4llm.audit.results.findings import Check, Skip, example, gap, moved, percent
 from rl4llm.losses.script import ROLES, Script
 from rl4llm.losses.target import Feature
 

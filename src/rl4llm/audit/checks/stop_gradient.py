@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from rl4llm.audit import batches, ratios
-from rl4llm.audit.bench import TOLERANCE, Bench
+from rl4llm.audit.bench import TOLERANCE, Bench, batches, ratios
 from rl4llm.audit.checks.clipping import both_signs_cut, stale_example
-from rl4llm.audit.findings import Check, Skip, example, gap
+from rl4llm.audit.results.findings import Check, Skip, example, gap
 from rl4llm.losses.script import Floats, Script
 from rl4llm.losses.target import Feature
 

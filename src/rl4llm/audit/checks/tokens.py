@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from rl4llm.audit.bench import Bench
-from rl4llm.audit.findings import Check, Skip, example
+from rl4llm.audit.results.findings import Check, Skip, example
 from rl4llm.losses.script import Bools, Floats, Script
 from rl4llm.losses.target import Feature
 

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rl4llm.audit import batches
-from rl4llm.audit.bench import TOLERANCE, Bench, Crash
+from rl4llm.audit.bench import TOLERANCE, Bench, Crash, batches
 from rl4llm.errors import UsageError
 from rl4llm.losses.call import EOS_NAMES, PAD_NAMES, Call
 from rl4llm.losses.script import Script

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,12 +11,12 @@ import numpy as np
 import torch
 
 from rl4llm.audit.bench import TOLERANCE, Bench, Crash
-from rl4llm.audit.findings import gap
 from rl4llm.audit.function.discovery import DISCOVERIES, built_in_temperature
 from rl4llm.audit.function.options import is_read, options_of, own_parameters
+from rl4llm.audit.results.findings import gap
 from rl4llm.core.usercode import describe
 from rl4llm.errors import UsageError, number, whole
-from rl4llm.losses.call import EOS_NAMES, PAD_NAMES, Call, Conventions
+from rl4llm.losses.call import EOS_NAMES, PAD_NAMES, Call, Conventions, conventions_of
 from rl4llm.losses.script import Layout, Outcome, Script
 from rl4llm.losses.target import Description, Feature, Option, Target, Traits
 
@@ -62,7 +61,7 @@ def function_target(
     function: Any,
     name: str,
     settings: Mapping[str, Any],
-    accumulate: str | None = None,
+    accumulate: Any = None,
     logits: str | None = None,
 ) -> FunctionTarget:
     call = Call.of(function, name, settings)
@@ -70,7 +69,7 @@ def function_target(
     shown |= {k: repr(settings[k]) for k in settings} | ({"accumulate": accumulate} if accumulate else {})
     description = Description(name, {"torch": str(torch.__version__)}, shown)
     target = FunctionTarget(call, _declared_traits(call, accumulate), description)
-    target = _first_that_runs(target, accumulate or "mean", logits)
+    target = _first_that_runs(target.called_with(Conventions(accumulate=accumulate or "mean")), logits)
     try:
         _require_repeatable(target)
         for discover in DISCOVERIES:
@@ -120,15 +119,7 @@ def _declared_ids(call: Call) -> tuple[int, int]:
     return (eos_id - 1) % _VOCAB, eos_id
 
 
-def _conventions(call: Call, accumulate: Any, shifts: Sequence[Any]) -> Iterator[Conventions]:
-    masks: Any = ("float", "bool", "long") if call.names("mask") else ("float",)
-    totals = (False, True) if call.names("total_tokens") else (False,)
-    per_token = (False, True) if call.names("rewards") else (False,)
-    for shift, spread, total, mask in itertools.product(shifts, per_token, totals, masks):
-        yield Conventions(mask, total, spread, shift, accumulate)
-
-
-def _first_that_runs(target: FunctionTarget, accumulate: str, logits: str | None) -> FunctionTarget:
+def _first_that_runs(target: FunctionTarget, logits: str | None) -> FunctionTarget:
     """The documented conventions if the function accepts them, or else the nearest that it does."""
     shifts = {"same": ["none"], "next": ["all", "logits"], None: ["none", "all", "logits"]}[logits]
     if not target.call.names("logits"):
@@ -138,7 +129,7 @@ def _first_that_runs(target: FunctionTarget, accumulate: str, logits: str | None
     working: dict[str, FunctionTarget] = {}
     crashes = []
     for size in (None, 8, 16, 5, 7, 32, 64):
-        for conventions in _conventions(target.call, accumulate, shifts):
+        for conventions in conventions_of(target.call, shifts):
             trial = target.called_with(conventions).having(group_size=target.traits.group_size or size)
             try:
                 if conventions.shift not in working:

@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from rl4llm.audit.bench import TOLERANCE, Bench, Crash
-from rl4llm.audit.findings import Skip
 from rl4llm.audit.identity import naming, off_policy, on_policy, pairs, side_terms
 from rl4llm.audit.identity.model import MATCH, Identity, Model, Observed, extremes, misfit, observe, scripts
+from rl4llm.audit.results.findings import Skip
 from rl4llm.losses.target import Feature
 
 

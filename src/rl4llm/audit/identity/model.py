@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from rl4llm.audit import batches
-from rl4llm.audit.bench import Bench, Crash
-from rl4llm.audit.findings import Skip, gap, percent
+from rl4llm.audit.bench import Bench, Crash, batches
 from rl4llm.audit.identity.extras import LateKl, Penalised
+from rl4llm.audit.results.findings import Skip, gap, percent
 from rl4llm.estimators.advantages import Reward
 from rl4llm.estimators.batch import Batch
 from rl4llm.estimators.estimator import Estimator

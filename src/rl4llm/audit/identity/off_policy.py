@@ -10,11 +10,10 @@ from dataclasses import replace
 import numpy as np
 from scipy.optimize import brentq
 
-from rl4llm.audit import ratios
-from rl4llm.audit.bench import Bench
-from rl4llm.audit.findings import Skip
+from rl4llm.audit.bench import Bench, ratios
 from rl4llm.audit.identity.model import MATCH, Model, misfit, observe, scripts, shortest
 from rl4llm.audit.identity.side_terms import twins
+from rl4llm.audit.results.findings import Skip
 from rl4llm.errors import UsageError
 from rl4llm.estimators.ratios import Cispo, Clip, Importance, Masked, Ratio, Sapo, Truncated
 from rl4llm.losses.target import Feature

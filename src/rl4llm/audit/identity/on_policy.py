@@ -11,7 +11,6 @@ import numpy as np
 from scipy.optimize import least_squares, minimize_scalar
 
 from rl4llm.audit.bench import Bench, Crash
-from rl4llm.audit.findings import Skip, gap, scale
 from rl4llm.audit.identity.extras import Discounted, Guarded
 from rl4llm.audit.identity.model import (
     AGGREGATIONS,
@@ -23,6 +22,7 @@ from rl4llm.audit.identity.model import (
     scripts,
     shortest,
 )
+from rl4llm.audit.results.findings import Skip, gap, scale
 from rl4llm.estimators import baselines
 from rl4llm.estimators.advantages import (
     Advantage,

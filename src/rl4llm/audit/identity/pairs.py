@@ -8,10 +8,9 @@ import numpy as np
 from scipy.optimize import least_squares
 from scipy.special import expit
 
-from rl4llm.audit import batches
-from rl4llm.audit.bench import Bench
-from rl4llm.audit.findings import gap, scale
+from rl4llm.audit.bench import Bench, batches
 from rl4llm.audit.identity.model import MATCH, Identity, Observed, no_match, observe, shortest
+from rl4llm.audit.results.findings import gap, scale
 from rl4llm.losses.script import Floats, Script
 
 # Minus each loss's derivative in Δ, from β and the label smoothing.

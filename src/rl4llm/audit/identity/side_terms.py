@@ -9,9 +9,7 @@ from functools import partial
 import numpy as np
 from scipy.optimize import least_squares
 
-from rl4llm.audit import batches
-from rl4llm.audit.bench import TOLERANCE, Bench
-from rl4llm.audit.findings import gap, scale
+from rl4llm.audit.bench import TOLERANCE, Bench, batches
 from rl4llm.audit.identity.extras import LateKl
 from rl4llm.audit.identity.model import (
     AGGREGATIONS,
@@ -23,6 +21,7 @@ from rl4llm.audit.identity.model import (
     scripts,
     shortest,
 )
+from rl4llm.audit.results.findings import gap, scale
 from rl4llm.estimators.advantages import Reward
 from rl4llm.estimators.kl import KINDS, KL
 from rl4llm.estimators.stepwise import Gae

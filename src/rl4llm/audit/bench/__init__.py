@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from rl4llm.audit import batches
-from rl4llm.audit.findings import Skip, gap
+from rl4llm.audit.bench import batches
+from rl4llm.audit.results.findings import Skip, gap
 from rl4llm.losses.script import Floats, Outcome, Role, Script
 from rl4llm.losses.target import CannotShow, Feature, Target
 

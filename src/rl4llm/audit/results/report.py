@@ -7,8 +7,8 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from rl4llm.audit.consequences import Consequences
-from rl4llm.audit.findings import STATUSES, Check
 from rl4llm.audit.identity.model import Identity
+from rl4llm.audit.results.findings import STATUSES, Check
 from rl4llm.errors import unknown
 from rl4llm.losses.target import Description
 

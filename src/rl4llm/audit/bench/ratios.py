@@ -7,9 +7,8 @@ from typing import Literal
 
 import numpy as np
 
-from rl4llm.audit import batches
-from rl4llm.audit.bench import Bench, remembered
-from rl4llm.audit.findings import Skip
+from rl4llm.audit.bench import Bench, batches, remembered
+from rl4llm.audit.results.findings import Skip
 from rl4llm.losses.script import Floats, Role, Script
 
 Level = Literal["none", "token", "geometric", "product"]
