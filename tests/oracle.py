@@ -37,8 +37,10 @@ def random_task(kind, seed):
     shape = {"vocab": 2, "length": 3} if kind in ("binary", "tied") else {"vocab": 3, "length": 2, "eos": 2}
     if kind == "random":
         shape = {"vocab": 2, "length": 3, "eos": 1}
+    every = [(x, y) for x in range(2) for n in range(4) for y in itertools.product(range(3), repeat=n)]
+    pays, probs = {key: draw() for key in every}, {key: rng.dirichlet([2] * shape["vocab"]) for key in every}
     task = custom_task(
-        lambda x, y: draw(), reference=lambda x, y: rng.dirichlet([2] * shape["vocab"]), prompts=2, **shape
+        lambda x, y: pays[x, tuple(y)], reference=lambda x, y: probs[x, tuple(y)], prompts=2, **shape
     )
     task = replace(task, frequencies=np.array([2.0, 1.0]))
     if kind == "random":
