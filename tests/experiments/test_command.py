@@ -49,9 +49,9 @@ def test_json_alone_writes_nothing(cli, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_no_name_lists_the_sixteen(cli):
+def test_no_name_lists_them_all(cli):
     assert [each["name"] for each in cli("experiment", "--json").json["experiments"]] == list(NAMES)
-    assert cli("experiment").out.count("?") == len(NAMES) == 16
+    assert cli("experiment").out.count("?") == len(NAMES) >= 16
 
 
 def test_bad_input_is_one_line_and_costs_nothing(cli, tmp_path):

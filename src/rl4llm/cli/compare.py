@@ -16,6 +16,7 @@ from rl4llm.cli.options import (
     whole_numbers,
 )
 from rl4llm.core.disk import output_folder
+from rl4llm.core.progress import working
 from rl4llm.report.comparison import as_json, print_comparison, write_comparison
 
 SAMPLER = Parameter(group=Group("Stale samples", sort_key=3))
@@ -54,7 +55,7 @@ def compare(
         by_position: Add signal and variance by token position.
     """
     loss, folder = loss or LossFlags(), out and output_folder(out)
-    with users_output_aside():
+    with users_output_aside(), working("compare"):
         result = comparison.compare(
             estimators,
             (task or TaskFlags()).build(),

@@ -8,6 +8,7 @@ from cyclopts import Parameter
 
 from rl4llm.cli.options import OUTPUT, Json, announce
 from rl4llm.core.disk import output_folder
+from rl4llm.core.progress import working
 from rl4llm.core.spelling import canonical
 from rl4llm.experiments import catalogue, output
 
@@ -38,9 +39,10 @@ def experiment(
     attempts: list[output.Attempt] = []
     try:
         for place, each in enumerate(names, 1):
-            print(f"[{place}/{len(names)}] {each} ...", end=" ", file=sys.stderr, flush=True)
-            attempts.append(done := output.attempt(each, folder))
-            print(f"failed: {done.error}" if done.error else f"{done.seconds:.1f} s", file=sys.stderr)
+            with working(title := f"[{place}/{len(names)}] {each}"):
+                attempts.append(done := output.attempt(each, folder))
+            ending = f"failed: {done.error}" if done.error else f"{done.seconds:.1f} s"
+            print(f"{title} ... {ending}", file=sys.stderr)
             if done.outcome and not json:
                 output.show_outcome(done.outcome)
     finally:

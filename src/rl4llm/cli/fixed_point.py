@@ -3,6 +3,7 @@
 from rl4llm.analyses import fixed_points as rest
 from rl4llm.cli.options import Json, LossFlags, Out, TaskFlags, announce, users_output_aside
 from rl4llm.core.disk import output_folder
+from rl4llm.core.progress import working
 from rl4llm.report.fixed_points import as_json, print_fixed_points, write_fixed_points
 
 
@@ -21,7 +22,7 @@ def fixed_point(
         group_size: Responses per prompt.
     """
     loss, folder = loss or LossFlags(), out and output_folder(out)
-    with users_output_aside():
+    with users_output_aside(), working("fixed-point"):
         found = rest.fixed_point(
             estimators,
             (task or TaskFlags()).build(),

@@ -1,12 +1,11 @@
 """`rl4llm lab`."""
 
-import sys
 from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
 
-from rl4llm.cli.options import OUTPUT, Json
+from rl4llm.cli.options import OUTPUT, Json, announce
 from rl4llm.core.disk import output_folder
 from rl4llm.lab import OFFSETS, STEPS, run_lab
 from rl4llm.report.lab import lab_json, show_lab, write_lab
@@ -37,4 +36,4 @@ def lab(
         show_lab(result)
     if folder or not json:
         written = write_lab(result, folder or Path(), with_data=folder is not None)
-        print(f"wrote {', '.join(map(str, written))}", file=sys.stderr if json else sys.stdout)
+        announce(written)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from cyclopts import App, CycloptsError, Parameter
 
 from rl4llm import __version__
+from rl4llm.cli.display import showing_progress
 from rl4llm.errors import Rl4llmError
 
 COMMANDS = {
@@ -67,4 +68,6 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")
-    sys.exit(run())
+    with showing_progress():
+        status = run()
+    sys.exit(status)

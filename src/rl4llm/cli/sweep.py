@@ -1,14 +1,12 @@
 """`rl4llm sweep`."""
 
 import sys
-from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
 
 from rl4llm.cli.options import OUTPUT, Json, announce, users_output_aside
-from rl4llm.report import terminal
 from rl4llm.sweep import run_sweep
 from rl4llm.sweep.output import as_json, print_sweep
 
@@ -41,7 +39,6 @@ def sweep(
             scheduler=scheduler,
             workers=workers,
             figure=figure,
-            progress=partial(terminal.progress, "sweeping"),
             say=lambda message: print(message, file=sys.stderr),
         )
     if json:

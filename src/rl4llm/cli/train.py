@@ -1,12 +1,11 @@
 """`rl4llm train`."""
 
-import sys
 from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Group, Parameter
 
-from rl4llm.cli.options import OUTPUT, Json, LossFlags, Out, TaskFlags, users_output_aside
+from rl4llm.cli.options import OUTPUT, Json, LossFlags, Out, TaskFlags, announce, users_output_aside
 from rl4llm.core.adam import LEARNING_RATE
 from rl4llm.core.disk import output_folder
 from rl4llm.errors import whole
@@ -71,7 +70,7 @@ def train(
     folder = None if out is None else output_folder(out)
     partial: list[Training] = []
     try:
-        with users_output_aside(), terminal.progress("training", steps * len(methods)) as advance:
+        with users_output_aside():
             training = train_methods(
                 methods,
                 task.build(),
@@ -86,7 +85,6 @@ def train(
                 variance=not no_variance,
                 keep_policies=keep_policies,
                 settings=loss.settings(),
-                progress=advance,
                 rescue=partial.append,
                 **loss.pieces(),
             )
@@ -108,4 +106,4 @@ def _report(training: Training, folder: Path | None, json: bool, per_prompt: boo
         terminal.say()
         terminal.bullets(training_notes(training))
     if written:
-        print(f"wrote {', '.join(map(str, written))}", file=sys.stderr if json else sys.stdout)
+        announce(written)

@@ -1,4 +1,4 @@
-"""Sixteen experiments for teaching: each a question, its data, a figure, and an answer read from the data."""
+"""Experiments for teaching: each a question, its data, a figure, and an answer read from the data."""
 
 from rl4llm.experiments.catalogue import NAMES, run
 from rl4llm.experiments.kit.shape import Outcome

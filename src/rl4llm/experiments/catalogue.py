@@ -1,17 +1,22 @@
 """The experiments by name. Each lives in the module of that name, which is imported when it is needed."""
 
 import importlib
+import pkgutil
+from pathlib import Path
 
 from rl4llm.core.spelling import canonical
 from rl4llm.errors import unknown
 from rl4llm.experiments.kit.data import Data
 from rl4llm.experiments.kit.shape import Experiment, Outcome, conclude
 
-NAMES = (
+# The order of teaching. Any other module here is an experiment too, and comes after these.
+_ORDER = (
     "baselines", "credit", "gae", "group-size", "prompt-weights", "length-bias", "frontier", "kl-estimators",
     "staleness", "all-methods", "over-optimisation", "dpo-displacement", "calibration", "pass-at-k",
     "long-responses", "distillation",
 )  # fmt: skip
+_FOUND = {module.name.replace("_", "-") for module in pkgutil.iter_modules([str(Path(__file__).parent)])}
+NAMES = (*_ORDER, *sorted(_FOUND - {*_ORDER, "catalogue", "kit", "output"}))
 _ALIASES = {"over-optimization": "over-optimisation", "pass@k": "pass-at-k"}
 
 

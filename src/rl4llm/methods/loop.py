@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from rl4llm.core.adam import LEARNING_RATE
+from rl4llm.core.progress import working
 from rl4llm.core.task import Task
 from rl4llm.errors import Rl4llmError, TooLargeError, UsageError, number, unknown, whole
 from rl4llm.estimators.estimator import MAX_GROUP
@@ -94,8 +95,10 @@ def train(
         for each, method in _built(methods, context, settings or {}, pieces)
     ]
     try:
-        for recorder in recorders:
-            _run(recorder, plan, marks, progress, rescue is not None)
+        with working("training", plan.steps * len(recorders)) as advance:
+            watchers = [advance, progress] if progress else [advance]
+            for recorder in recorders:
+                _run(recorder, plan, marks, watchers, rescue is not None)
     except (KeyboardInterrupt, Rl4llmError) as cause:
         # A method that fails at once has nothing to show.
         least = 1 if isinstance(cause, KeyboardInterrupt) else 2
@@ -139,7 +142,7 @@ def _run(
     recorder: Recorder,
     plan: Training,
     marks: set[int],
-    progress: Callable[[int], object] | None,
+    watchers: Sequence[Callable[[int], object]],
     rescued: bool,
 ) -> None:
     method = recorder.method
@@ -161,8 +164,8 @@ def _run(
                 sampled_step(method, cohort, streams, step, rate)
             if step + 1 in marks:
                 recorder.record(cohort, step + 1)
-            if progress:
-                progress(1)
+            for watcher in watchers:
+                watcher(1)
     except KeyboardInterrupt:
         # Keep the steps since the last record too. A second Ctrl-C gives them up.
         if rescued and (reached := math.ceil(cohort.updates / method.epochs)) > recorder.kept[0][-1].step:

@@ -1,8 +1,7 @@
 """Tables and sentences for a terminal. All text is literal, and plain when the output is not a terminal."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from rich import box
@@ -66,15 +65,3 @@ def show(table: Table) -> None:
 def bullets(lines: Iterable[str]) -> None:
     for line in lines:
         say(f"- {line}")
-
-
-@contextmanager
-def progress(description: str, total: int) -> Iterator[Callable[..., None]]:
-    """A progress bar on standard error if that is a terminal. Yields `advance(steps=1)`."""
-    from rich.progress import Progress
-
-    with Progress(
-        console=console(stderr=True), transient=True, disable=not sys.stderr.isatty(), redirect_stdout=False
-    ) as bar:
-        job = bar.add_task(description.replace("[", r"\["), total=total)
-        yield lambda steps=1: bar.advance(job, steps)

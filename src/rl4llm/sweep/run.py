@@ -2,12 +2,13 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, closing, nullcontext
+from contextlib import AbstractContextManager, closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from rl4llm.core.disk import output_folder
+from rl4llm.core.progress import working
 from rl4llm.errors import Rl4llmError, UsageError, whole
 from rl4llm.sweep import summary
 from rl4llm.sweep.cell import Outcome
@@ -66,7 +67,7 @@ def run_sweep(
         return finish()
     source = run_locally(missing, workers) if scheduler is None else run_on_cluster(missing, scheduler, say)
     try:
-        with closing(source), progress(len(missing)) if progress else nullcontext(lambda: None) as advance:
+        with closing(source), (progress or _sweeping)(len(missing)) as advance:
             for cell, outcome in source:
                 store.save(cell, outcome)
                 outcomes[cell.key] = outcome
@@ -77,6 +78,10 @@ def run_sweep(
             say(f"{partial.computed + partial.reused} of {partial.cells} cells are done and kept in {folder}")
         raise
     return finish()
+
+
+def _sweeping(cells: int) -> AbstractContextManager[Callable[[], object]]:
+    return working("sweeping", cells)
 
 
 def _gathered(
