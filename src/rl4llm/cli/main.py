@@ -68,6 +68,8 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")
+    # Users' code that reads the command line must not find ours there.
+    arguments, sys.argv = sys.argv[1:], sys.argv[:1]
     with showing_progress():
-        status = run()
+        status = run(arguments)
     sys.exit(status)

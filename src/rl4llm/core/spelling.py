@@ -37,11 +37,23 @@ def parse_settings(pairs: Iterable[str]) -> dict[str, Any]:
     return settings
 
 
+def _opening(text: str) -> int:
+    """Where the options begin, or -1. A file's path may hold brackets, and an option may name a file."""
+    before = text.partition(".py:")[0] if ".py:" in text else ""
+    in_an_option = text.endswith(")") and "=" in before and before.count("(") > before.count(")")
+    return text.find("(", 0 if in_an_option else len(before))
+
+
+def name_of(text: str) -> str:
+    """A spelling without its options."""
+    opening = _opening(text := text.strip())
+    return text if opening < 0 or text.endswith(".py") else text[:opening].strip()
+
+
 def parse_call(text: str) -> tuple[str, dict[str, Any]]:
     """Split `name(option=value, ...)` into the name and the options. Nested calls stay text."""
     text = text.strip()
-    # A file's path may hold brackets of its own.
-    opening = text.find("(", text.find(".py:") + 1)
+    opening = _opening(text)
     if opening < 0:
         return text, {}
     pairs, depth = [""], 0

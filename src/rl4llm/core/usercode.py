@@ -1,47 +1,91 @@
-"""Loading `file.py:name` from a user's file."""
+"""Loading `file.py:name` or `pkg.module:name` from a user's code."""
 
+import argparse
+import importlib.util
+import re
 import sys
 import traceback
 import types
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
+from rl4llm.core.neighbours import Neighbours, Place, module_file, without_private_names
+from rl4llm.core.spelling import name_of
 from rl4llm.errors import UsageError, unknown
+
+_DOTTED = r"[^\W\d]\w*(\.[^\W\d]\w*)*"
+_IN_A_MODULE = re.compile(f"{_DOTTED}:{_DOTTED}")
 
 
 def names_a_file(spec: str) -> bool:
-    """Whether `spec` is meant as `file.py:name` rather than as a built-in name."""
-    return ".py:" in spec or spec.endswith(".py")
+    """Whether `spec`, options aside, is meant as `file.py:name` or `pkg.module:name` and not a built-in."""
+    name = name_of(spec)
+    return ".py:" in name or name.endswith(".py") or bool(_IN_A_MODULE.fullmatch(name))
 
 
 def describe(error: BaseException, filename: str | None = None) -> str:
     """An exception from user code as one line, with the last line of theirs that it passed through."""
     if isinstance(error, SyntaxError):
-        return f"SyntaxError: {error.msg} (line {error.lineno})"
+        other = f" of {error.filename}" if filename and error.filename not in (None, filename) else ""
+        return f"SyntaxError: {error.msg} (line {error.lineno}{other})"
     lines = [
         frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == filename
     ]
     where = f" (line {lines[-1]})" if lines else ""
-    return f"{type(error).__name__}: {' '.join(str(error).split())}{where}"
+    return f"{type(error).__name__}: {without_private_names(' '.join(str(error).split()))}{where}"
 
 
 def load_object(spec: str) -> Any:
-    """Run the file of `file.py:name` and return what it defines under that name.
+    """What `file.py:name` or `pkg.module:name` names.
 
-    The file may import its neighbours. It is read afresh on each call, and no bytecode is left beside it.
+    A file may import its neighbours and its own package. It is read afresh on each call, it sees no
+    command-line arguments, and no bytecode is left beside it. A module is looked for under the current
+    folder, where it is treated as a file, and then among the installed ones.
     """
-    if ".py:" not in spec:
-        raise UsageError(f"{spec!r} names no object: write it as file.py:name")
-    filename, _, name = spec.rpartition(":")
-    module = _run(Path(filename).expanduser())
-    if not hasattr(module, name):
-        defined = [
-            key
-            for key, value in vars(module).items()
-            if not key.startswith("_") and not isinstance(value, types.ModuleType)
-        ]
-        raise unknown(f"name in {filename},", name, defined)
-    return getattr(module, name)
+    where, _, name = spec.rpartition(":")
+    if ".py:" in spec:
+        found = _run(Path(where).expanduser())
+    elif not _IN_A_MODULE.fullmatch(spec):
+        raise UsageError(f"{spec!r} names no object: write it as file.py:name or pkg.module:name")
+    else:
+        found = _run(path) if (path := module_file(where, Path())) else _installed(where)
+    for part in name.split("."):
+        if not hasattr(found, part):
+            defined = [
+                key
+                for key, value in getattr(found, "__dict__", {}).items()
+                if not key.startswith("_") and not isinstance(value, types.ModuleType)
+            ]
+            raise unknown(f"name in {where},", part, defined)
+        found = getattr(found, part)
+    return found
+
+
+def source_of(module: str) -> Path | None:
+    """The file of a module that Python can import, found without running any of it."""
+    top, _, rest = module.partition(".")
+    try:
+        spec = importlib.util.find_spec(top)
+    except (ImportError, ValueError):
+        return None
+    if spec and rest:
+        found = (module_file(rest, Path(folder)) for folder in spec.submodule_search_locations or ())
+        return next(filter(None, found), None)
+    return Path(spec.origin) if spec and spec.origin and spec.origin.endswith(".py") else None
+
+
+def _installed(name: str) -> types.ModuleType:
+    with _running(name):
+        try:
+            return importlib.import_module(name)
+        except ModuleNotFoundError as error:
+            if not f"{name}.".startswith(f"{error.name}."):
+                raise
+    raise UsageError(
+        f"there is no module {name}, under the current folder or installed: give its path, as file.py:name"
+    )
 
 
 def _run(path: Path) -> types.ModuleType:
@@ -51,18 +95,28 @@ def _run(path: Path) -> types.ModuleType:
         raise UsageError(f"cannot read {path}: {error.strerror}. Check the path") from error
     if source[:2] in (b"\xff\xfe", b"\xfe\xff"):
         raise UsageError(f"{path} is saved as UTF-16, which Python cannot run: save it as UTF-8")
-    module = types.ModuleType(f"_rl4llm_user_{path.stem}")
+    neighbours = Neighbours(Place.of(path))
+    module = neighbours.new_module()
     module.__file__ = str(path)
-    # Dataclasses and inspect look a class's module up here.
-    sys.modules[module.__name__] = module
-    folder = str(path.resolve().parent)
-    if folder not in sys.path:
-        sys.path.append(folder)
-    writing, sys.dont_write_bytecode = sys.dont_write_bytecode, True
-    try:
+    with _running(str(path)), neighbours.loading():
         exec(compile(source, str(path), "exec", dont_inherit=True), vars(module))
-    except (Exception, SystemExit) as error:
-        raise UsageError(f"{path} failed to load: {describe(error, str(path))}") from error
-    finally:
-        sys.dont_write_bytecode = writing
     return module
+
+
+def _no_arguments(parser: argparse.ArgumentParser, message: str) -> NoReturn:
+    raise SystemExit(
+        f'its own command line is empty here, and {message}. Parse it under `if __name__ == "__main__":`'
+    )
+
+
+@contextmanager
+def _running(name: str) -> Iterator[None]:
+    """Users' code runs as if it had been started with no arguments, and any failure is one line."""
+    saved = sys.argv, sys.dont_write_bytecode, argparse.ArgumentParser.error
+    sys.argv, sys.dont_write_bytecode, argparse.ArgumentParser.error = [name], True, _no_arguments  # type: ignore[method-assign,assignment]
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        raise UsageError(f"{name} failed to load: {describe(error, name)}") from error
+    finally:
+        sys.argv, sys.dont_write_bytecode, argparse.ArgumentParser.error = saved  # type: ignore[method-assign]
