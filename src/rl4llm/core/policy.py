@@ -29,6 +29,12 @@ class Policy:
         vars(policy)["logprobs"] = logprobs
         return policy
 
+    @classmethod
+    def sharing(cls, logits: PerEdge, kinds: Array) -> "Policy":
+        """The policy with one softmax for all states of a kind, (state,), and the first one's logits."""
+        _, first, rows = np.unique(kinds, return_index=True, return_inverse=True)
+        return cls(logits.take(first, axis=1), rows)
+
     def __repr__(self) -> str:
         return f"Policy(params of shape {self.params.shape})"
 

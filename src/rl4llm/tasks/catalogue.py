@@ -10,7 +10,7 @@ from rl4llm import variants
 from rl4llm.core.spelling import canonical
 from rl4llm.core.task import Task
 from rl4llm.core.usercode import describe, load_object, names_a_file
-from rl4llm.errors import Rl4llmError, UsageError, unknown
+from rl4llm.errors import Rl4llmError, UsageError, flag, unknown
 from rl4llm.tasks import long
 from rl4llm.toy_language import default_testbed, eos_testbed
 
@@ -62,6 +62,7 @@ def make_task(
     targets: Sequence[int] | None = None,
     seed: int | None = None,
     concentration: float | None = None,
+    share_positions: bool = False,
     held_out: Sequence[int] = (),
     reward_offset: float = 0.0,
     reward_scale: float = 1.0,
@@ -69,6 +70,7 @@ def make_task(
     """A built-in task, or `file.py:name` for a Task or a function that returns one.
 
     An option left at None keeps the task's own default. A user's function gets the options that are given.
+    `share_positions` gives a finite-state task one softmax per (prompt, state), whatever the position.
     """
     given = {
         "vocab": vocab,
@@ -76,6 +78,7 @@ def make_task(
         "targets": targets,
         "seed": seed,
         "concentration": concentration,
+        "share_positions": flag("share_positions", share_positions) or None,
     }
     options = {key: value for key, value in given.items() if value is not None}
     if isinstance(name, Task):
@@ -95,6 +98,11 @@ def _build(name: str, build: Callable[..., Any], options: dict[str, Any]) -> Any
     takes = inspect.signature(build).parameters
     for key in options:
         if key not in takes and not any(each.kind is each.VAR_KEYWORD for each in takes.values()):
+            if key == "share_positions":
+                raise UsageError(
+                    f"the task {name} cannot share positions: use a finite-state task such as chain, "
+                    "or pass share_positions to finite_state_task"
+                )
             raise UsageError(f"the task {name} fixes its own {key}: leave out {_FLAGS.get(key, f'--{key}')}")
     return build(**options)
 

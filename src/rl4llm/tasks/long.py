@@ -26,10 +26,11 @@ def chain(
     targets: Sequence[int] | None = None,
     seed: int = 1,
     concentration: float = 0.3,
+    share_positions: bool = False,
 ) -> Task:
     """The default task's reward, for a policy that sees the position, the previous token and the sum."""
     goals = checked_targets(targets, DEFAULT_TARGETS, content_tokens(vocab, length, eos=False))
-    return _chain("chain", vocab, vocab, length, goals, seed, concentration)
+    return _chain("chain", vocab, vocab, length, goals, seed, concentration, share_positions)
 
 
 def chain_eos(
@@ -39,15 +40,23 @@ def chain_eos(
     targets: Sequence[int] | None = None,
     seed: int = 4,
     concentration: float = 0.6,
+    share_positions: bool = False,
 ) -> Task:
     """The eos task's reward on the chain's states. A response ends at each position with chance 2/length."""
     content = content_tokens(vocab, length, eos=True)
     goals = checked_targets(targets, EOS_TARGETS, content)
-    return _chain("chain-eos", vocab, content, length, goals, seed, concentration)
+    return _chain("chain-eos", vocab, content, length, goals, seed, concentration, share_positions)
 
 
 def _chain(
-    name: str, vocab: int, content: int, length: int, goals: Array, seed: int, concentration: float
+    name: str,
+    vocab: int,
+    content: int,
+    length: int,
+    goals: Array,
+    seed: int,
+    concentration: float,
+    shared: bool,
 ) -> Task:
     states = 1 + content * (length > 1) + content**2 * max(length - 2, 0)
     check_size(states * vocab * len(goals), _SMALLER)
@@ -61,7 +70,10 @@ def _chain(
         row[:, content:] = hazard
     state, token = language.endings
     right = ((total[state] + token) % content == goals[:, None]) & ((state > 0) | (token < content))
-    reference = Policy.from_logprobs(log_softmax(np.log(rows)).take(previous, axis=1))
+    logprobs = log_softmax(np.log(rows)).take(previous, axis=1)
+    reference = (
+        Policy.sharing(logprobs, previous * content + total) if shared else Policy.from_logprobs(logprobs)
+    )
     return Task(name, language, reference, right[..., None].astype(float))
 
 
@@ -80,20 +92,27 @@ def _chain_graph(vocab: int, content: int, length: int) -> tuple[Language, Array
     return Language(next_state, offsets, content if content < vocab else None), previous, total
 
 
-def steps(*, vocab: int = 5, length: int = 32, targets: Sequence[int] | None = None) -> Task:
-    """Right only if every token is. Pass rates are 1/2, 1/4, ... at any length."""
-    return _steps(vocab, length, targets)[0]
+def steps(
+    *, vocab: int = 5, length: int = 32, targets: Sequence[int] | None = None, share_positions: bool = False
+) -> Task:
+    """Right only if every token is. Pass rates are 1/2, 1/4, ... at any length.
+
+    With `share_positions` the policy sees which token is due in place of the position.
+    """
+    return _steps(vocab, length, targets, share_positions)[0]
 
 
-def steps_dense(*, vocab: int = 5, length: int = 32, targets: Sequence[int] | None = None) -> Task:
+def steps_dense(
+    *, vocab: int = 5, length: int = 32, targets: Sequence[int] | None = None, share_positions: bool = False
+) -> Task:
     """`steps`, paying 1/length for each right token as it is written."""
-    task, right = _steps(vocab, length, targets)
+    task, right = _steps(vocab, length, targets, share_positions)
     return replace(
         task, name="steps-dense", outcomes=np.zeros_like(task.outcomes), edge_rewards=right / length
     )
 
 
-def _steps(vocab: int, length: int, targets: Sequence[int] | None) -> tuple[Task, Array]:
+def _steps(vocab: int, length: int, targets: Sequence[int] | None, shared: bool) -> tuple[Task, Array]:
     """The sparse task, and which edges write the right token."""
     goals = checked_targets(targets, DEFAULT_TARGETS, content_tokens(vocab, length, eos=False))
     check_size((2 * length - 1) * vocab * len(goals), _SMALLER)
@@ -107,4 +126,9 @@ def _steps(vocab: int, length: int, targets: Sequence[int] | None) -> tuple[Task
     log_right = -np.log(2) * (np.arange(len(goals))[:, None, None] + 1) / length
     logprobs = np.where(right, log_right, np.log(-np.expm1(log_right) / (vocab - 1)))
     outcomes = stays[:, *language.endings][..., None].astype(float)
-    return Task("steps", language, Policy.from_logprobs(logprobs), outcomes), right
+    reference = (
+        Policy.sharing(logprobs, 2 * (position % vocab) + flawless)
+        if shared
+        else Policy.from_logprobs(logprobs)
+    )
+    return Task("steps", language, reference, outcomes), right
