@@ -169,10 +169,10 @@ def test_a_damaged_cell_is_computed_again(ran, small, damage):
 
 def test_a_later_format_is_left_alone(ran, small):
     Path("out/cells").mkdir(parents=True)
-    Path("out/cells/grid.json").write_text('{"format": 2}')
+    Path("out/cells/grid.json").write_text('{"format": 3}')
     with pytest.raises(UsageError, match="upgrade rl4llm"):
         run_sweep(small, "out")
-    assert json.loads(Path("out/cells/grid.json").read_text()) == {"format": 2}
+    assert json.loads(Path("out/cells/grid.json").read_text()) == {"format": 3}
 
 
 def test_an_interruption_keeps_what_finished(ran, small):

@@ -1,8 +1,8 @@
 """Users' files travel with a cell, so a worker needs no shared disk and an edit mid-sweep changes nothing."""
 
-import ast
 import hashlib
 import os
+import re
 import sys
 import tempfile
 import threading
@@ -11,28 +11,35 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
-from rl4llm.core.usercode import names_a_file
+from rl4llm.core.neighbours import Place, module_file
+from rl4llm.core.spelling import parse_call
+from rl4llm.core.usercode import names_a_file, source_of
 from rl4llm.errors import TooLargeError, UsageError
 from rl4llm.files.runs import find_run, split_choice
 
 MAX_BYTES = 50_000_000
+# Elsewhere, text that ends in .py may be just text.
+_NAMES = ("task", "estimator", "advantage", "ratio", "correction")
 # `sys.modules` and `sys.path` are shared by a worker's threads.
 _IMPORTING = threading.Lock()
 
 
 @dataclass(frozen=True)
 class Attachment:
-    """The file behind a value such as `lib/mine.py:f`, with its neighbours.
+    """The file behind a name such as `lib/mine.py:f` or `pkg.mine:f`, with its neighbours.
 
     Attributes:
-        written, rest: the value's path (`lib/mine.py`) and what follows it (`:f`).
-        contents: by path from the file's folder. The file itself is first.
+        written, rest: the name's path or module (`lib/mine.py`) and what follows it (`:f`).
+        contents: by path from the folder that the file imports from. The file itself is first.
+        installed: the workers import their own copy, and the contents serve only to notice a change.
     """
 
     written: str
     rest: str
     contents: Mapping[str, bytes]
+    installed: bool = False
 
     @cached_property
     def digest(self) -> str:
@@ -45,21 +52,45 @@ class Attachment:
         return folder / next(iter(self.contents))
 
 
-def attach(key: str, value: str, folder: Path, data: Sequence[Path]) -> Attachment | None:
-    """What a value of `task`, `estimator` or `at` needs; None if it is built in."""
+def attach(key: str, value: Any, folder: Path, data: Sequence[Path]) -> list[Attachment]:
+    """What one value of an axis needs: every file that it names, in its options too."""
+    if not isinstance(value, str):
+        return []
     if key == "at":
-        return None if value.partition(":")[0] in ("reference", "optimal") else _saved_run(value, folder)
-    if not names_a_file(value):
+        return [] if value.partition(":")[0] in ("reference", "optimal") else [_saved_run(value, folder)]
+    return [found for name in _named(value, own=key in _NAMES) if (found := _code(name, folder, data))]
+
+
+def _named(spelling: str, own: bool) -> Iterator[str]:
+    try:
+        name, options = parse_call(spelling)
+    except UsageError:
+        return  # Whatever reads the spelling will say what is wrong with it.
+    if names_a_file(name) and (own or ":" in name):
+        yield name
+    for value in options.values():
+        if isinstance(value, str):
+            yield from _named(value, own=False)
+
+
+def _code(name: str, folder: Path, data: Sequence[Path]) -> Attachment | None:
+    written, _, attribute = name.rpartition(":")
+    if not written or name.endswith(".py"):
+        raise UsageError(f"{name!r} names no object: write it as file.py:name")
+    if written.endswith(".py"):
+        main: Path | None = locate(written, folder)
+    else:
+        main = module_file(written, folder) or module_file(written, Path()) or source_of(written)
+    if main is None:
         return None
-    stem, named, rest = value.partition(".py:")
-    if not named:
-        raise UsageError(f"{value!r} names no object: write it as file.py:name")
-    main = locate(f"{stem}.py", folder)
-    contents = _with_imports(main)
-    for path in data:
-        if path.is_relative_to(main.parent):
-            _add(contents, path.relative_to(main.parent).as_posix(), path)
-    return Attachment(f"{stem}.py", f":{rest}", contents)
+    contents: dict[str, bytes] = {}
+    if not written.endswith(".py") and {"site-packages", "dist-packages"} & set(main.parts):
+        _add(contents, main.name, main)
+        return Attachment(written, f":{attribute}", contents, installed=True)
+    place = Place.of(main)
+    for path in (*place.sources(), *(path for path in data if path.is_relative_to(place.root))):
+        _add(contents, path.relative_to(place.root).as_posix(), path)
+    return Attachment(written, f":{attribute}", contents)
 
 
 def locate(written: str, folder: Path) -> Path:
@@ -96,36 +127,19 @@ def _add(contents: dict[str, bytes], name: str, path: Path) -> None:
         raise UsageError(f"cannot read {path}: {error.strerror}") from error
 
 
-def _with_imports(main: Path) -> dict[str, bytes]:
-    """A file, the modules and packages beside it that it imports, and those that they import."""
-    contents: dict[str, bytes] = {}
-    waiting = [main]
-    while waiting:
-        path = waiting.pop()
-        if (name := path.relative_to(main.parent).as_posix()) in contents:
-            continue
-        _add(contents, name, path)
-        for module in _imports(contents[name]) - {"rl4llm", *sys.stdlib_module_names}:
-            waiting += [*main.parent.glob(f"{module}.py"), *main.parent.glob(f"{module}/**/*.py")]
-    return contents
-
-
-def _imports(source: bytes) -> set[str]:
-    try:
-        nodes = list(ast.walk(ast.parse(source)))
-    except (SyntaxError, ValueError):
-        return set()  # Loading the file will say what is wrong with it.
-    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    names += [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
-    return {name.partition(".")[0] for name in names}
-
-
 @dataclass(frozen=True)
 class Unpacked:
-    """Each attached value with its path in a temporary folder, and the way back to what the user wrote."""
+    """The way from the names that the user wrote to the copies in a temporary folder, and back."""
 
-    values: Mapping[str, str]
+    copies: Mapping[str, Mapping[str, str]]
     renames: Mapping[str, str]
+
+    def moved(self, key: str, value: Any) -> Any:
+        """The value of this axis, naming the copies."""
+        if not (copies := self.copies.get(key)):
+            return value
+        longest_first = sorted(copies, key=len, reverse=True)
+        return re.sub("|".join(map(re.escape, longest_first)), lambda found: copies[found[0]], value)
 
     def restored(self, text: str) -> str:
         for temporary, written in self.renames.items():
@@ -134,24 +148,27 @@ class Unpacked:
 
 
 @contextmanager
-def unpacked(attachments: Mapping[str, Attachment]) -> Iterator[Unpacked]:
+def unpacked(attachments: Mapping[str, Sequence[Attachment]]) -> Iterator[Unpacked]:
     """Afterwards no module of theirs stays imported, since the next cell may bring another version."""
-    if not attachments:
+    sent = [(key, each) for key, own in attachments.items() for each in own if not each.installed]
+    if not sent:
         yield Unpacked({}, {})
         return
     with _IMPORTING, tempfile.TemporaryDirectory(prefix="rl4llm-") as temporary:
-        root, values = Path(temporary).resolve(), {}
+        root = Path(temporary).resolve()
+        copies: dict[str, dict[str, str]] = {}
         renames: dict[str, str] = {}
-        for key, attachment in attachments.items():
+        for index, (key, attachment) in enumerate(sent):
+            folder = root / str(index)
             for name, data in attachment.contents.items():
-                (root / key / name).parent.mkdir(parents=True, exist_ok=True)
-                (root / key / name).write_bytes(data)
-            main = str(attachment.within(root / key))
-            values[key] = main + attachment.rest
-            renames |= {main: attachment.written, f"{root / key}{os.sep}": ""}
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (folder / name).write_bytes(data)
+            main = str(attachment.within(folder))
+            copies.setdefault(key, {})[attachment.written + attachment.rest] = main + attachment.rest
+            renames |= {main: attachment.written, f"{folder}{os.sep}": ""}
         before = set(sys.modules)
         try:
-            yield Unpacked(values, renames)
+            yield Unpacked(copies, renames)
         finally:
             _forget(str(root), set(sys.modules) - before)
 

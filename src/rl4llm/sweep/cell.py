@@ -2,19 +2,21 @@
 
 import hashlib
 import json
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import rl4llm
+from rl4llm.core.options import arguments
 from rl4llm.core.usercode import describe
 from rl4llm.errors import Rl4llmError
 from rl4llm.report.data import plain
 from rl4llm.sweep.attachments import Attachment, Unpacked, unpacked
 from rl4llm.sweep.grid import SET
-from rl4llm.sweep.keys import TASK_AXES
+
+# Of a stored cell. Those of format 1 count no rollouts, and so stand in for none of these.
+FORMAT = 2
 
 
 @dataclass(frozen=True)
@@ -23,14 +25,15 @@ class Cell:
 
     command: str
     options: Mapping[str, Any]
-    attachments: Mapping[str, Attachment]
+    attachments: Mapping[str, Sequence[Attachment]]
     version: str = field(default_factory=lambda: rl4llm.__version__)
 
     @property
     def identity(self) -> dict[str, Any]:
         """All that the result depends on."""
-        files = {key: attachment.digest for key, attachment in self.attachments.items()}
+        files = {key: [each.digest for each in own] for key, own in self.attachments.items()}
         return {
+            "format": FORMAT,
             "version": self.version,
             "command": self.command,
             "options": dict(self.options),
@@ -60,7 +63,7 @@ def run_cell(cell: Cell) -> Outcome:
         return Outcome(error=f"its worker has rl4llm {rl4llm.__version__}: install {cell.version} there")
     with unpacked(cell.attachments) as here:
         try:
-            rows = _rows(cell.command, {**cell.options, **here.values})
+            rows = _rows(cell.command, {key: here.moved(key, value) for key, value in cell.options.items()})
         except (Exception, SystemExit) as error:
             return Outcome(error=explain(error, here))
     return Outcome(
@@ -77,15 +80,11 @@ def explain(error: BaseException, here: Unpacked) -> str:
     return message + ". A file that your code reads has to be listed in the grid, under files" * unsent
 
 
-def _rows(command: str, options: dict[str, Any]) -> list[dict[str, Any]]:
-    flags = {key: options.pop(key) for key in TASK_AXES if key in options}
-    for key in flags.keys() & {"targets", "held_out"}:
-        flags[key] = [int(part) for part in flags[key].split(",") if part]
-    task = rl4llm.make_task(flags.pop("task"), seed=flags.pop("task_seed", None), **flags)
-    estimator = options.pop("estimator")
-    settings = {key.removeprefix(SET): options.pop(key) for key in list(options) if key.startswith(SET)}
-    if options.get("groups_per_batch") == "inf":
-        options["groups_per_batch"] = math.inf
+def _rows(command: str, given: dict[str, Any]) -> list[dict[str, Any]]:
+    estimator = given.pop("estimator")
+    settings = {key.removeprefix(SET): given.pop(key) for key in list(given) if key.startswith(SET)}
+    described, options = arguments(given)
+    task = rl4llm.make_task(**described)
     if command == "compare":
         return [row.to_dict() for row in rl4llm.compare(estimator, task, settings=settings, **options).rows]
     if command == "fixed-point":
@@ -93,7 +92,7 @@ def _rows(command: str, options: dict[str, Any]) -> list[dict[str, Any]]:
             row.to_dict() for row in rl4llm.fixed_point(estimator, task, settings=settings, **options).rows
         ]
     curves, seeds = "records" in options, [options.pop("seed", 0)]
-    options = {"records": 1, "variance": not options.pop("no_variance", False)} | options
+    options = {"records": 1} | options
     (run,) = rl4llm.train(estimator, task, seeds=seeds, settings=settings, **options).runs
     return [
         {"kl": run.kl, "beta": run.beta} | {key: value for key, value in row.items() if key != "method"}

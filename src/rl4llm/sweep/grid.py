@@ -8,15 +8,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rl4llm.core import values
 from rl4llm.core.disk import read_text
+from rl4llm.core.options import COMMANDS
 from rl4llm.core.spelling import canonical, parse_settings
-from rl4llm.errors import UsageError, unknown
+from rl4llm.errors import TooLargeError, UsageError, unknown
 from rl4llm.estimators.catalogue import BASIC, CATALOGUE
-from rl4llm.sweep import values
-from rl4llm.sweep.keys import AXES, COMMANDS, Axis, key_for, tidy
+from rl4llm.sweep.keys import AXES, key_for, tidy
 
 FORMAT = 1
-MAX_BYTES = 5_000_000
+MAX_BYTES, MAX_CELLS = 5_000_000, 50_000
 # The axis of an estimator's own option `lam` is `set_lam`.
 SET = "set_"
 
@@ -108,7 +109,7 @@ def _grid(table: Mapping[str, Any], folder: Path) -> Grid:
     axes = _axes(given, command)
     size = math.prod(map(len, axes.values())) * (max(axes.get("records", [0])) + 1)
     counted = " × ".join(f"{len(each):,} {key}" for key, each in axes.items() if len(each) > 1)
-    values.check_count(size, counted + ", with each record counted as one," * ("records" in axes))
+    _check_count(size, counted + ", with each record counted as one," * ("records" in axes))
     written, files = given.get("files", ("files", []))
     paths = tuple(values.text(written, each) for each in values.listed(files))
     return Grid(command, axes, _one(given, "figure"), paths, folder, _notes(given, axes))
@@ -140,7 +141,7 @@ def _axes(given: Mapping[str, tuple[str, Any]], command: str) -> dict[str, Seque
         # A list of numbers is one value for these, so several take a list of lists.
         if key in ("targets", "held_out") and not any(map(_is_several, values.listed(value))):
             value = [value]
-        axes[key] = _values(written, value, AXES[key])
+        axes[key] = _values(written, value, AXES[key].read, AXES[key].ranges)
     if "estimator" not in axes:
         raise UsageError(f'{command} needs estimators: add a line such as estimators = ["rloo", "grpo"]')
     named = (name for each in axes["estimator"] for name in (CATALOGUE if each == "all" else [each]))
@@ -158,16 +159,23 @@ def _is_count(written: str, value: Any) -> bool:
     return bare and tidy(written).endswith("s") and ".." not in str(value)
 
 
-def _values(written: str, value: Any, axis: Axis) -> list[Any]:
+def _values(written: str, value: Any, read: values.Reader, ranges: bool = False) -> list[Any]:
     found: list[Any] = []
-    values.check_count(len(values.listed(value)), written)
+    _check_count(len(values.listed(value)), written)
     for each in values.listed(value):
-        several = values.spread(written, each) if axis.ranges else [each]
-        values.check_count(len(found) + len(several), written)
-        found += [axis.read(written, one) for one in several]
+        several = values.spread(written, each) if ranges else [each]
+        _check_count(len(found) + len(several), written)
+        found += [read(written, one) for one in several]
     if not found:
         raise UsageError(f"{written} is an empty list: give it a value, or leave it out")
     return list(dict.fromkeys(found))
+
+
+def _check_count(count: int, what: str) -> None:
+    if count > MAX_CELLS:
+        raise TooLargeError(
+            f"{what} makes {count:,} cells, and the limit is {MAX_CELLS:,}: split it, or use fewer values"
+        )
 
 
 def _settings(written: str, value: Any) -> dict[str, Sequence[Any]]:
@@ -175,8 +183,7 @@ def _settings(written: str, value: Any) -> dict[str, Sequence[Any]]:
     if not isinstance(value, Mapping):
         value = parse_settings(values.text(written, pair) for pair in values.listed(value))
     return {
-        SET + name.replace("-", "_"): _values(name, value[name], Axis(values.setting))
-        for name in sorted(value)
+        SET + name.replace("-", "_"): _values(name, value[name], values.setting) for name in sorted(value)
     }
 
 

@@ -1,14 +1,15 @@
 """From a grid to its cells. Whatever would fail in every cell of an estimator is refused here, at once."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from rl4llm.core.spelling import parse_call
-from rl4llm.core.usercode import load_object
+from rl4llm.core.usercode import load_object, names_a_file
 from rl4llm.errors import Rl4llmError, UsageError, unknown
 from rl4llm.estimators import lookup
+from rl4llm.estimators.ratios import ratio_rule
 from rl4llm.methods.catalogue import METHODS
 from rl4llm.methods.lookup import recipe
 from rl4llm.sweep.attachments import Attachment, attach, locate, unpacked
@@ -28,20 +29,19 @@ class Point:
 def plan(grid: Grid) -> list[Point]:
     data = [locate(name, grid.folder) for name in grid.files]
     attached = {
-        (key, value): attachment
-        for key in ("task", "estimator", "at")
-        for value in grid.axes.get(key, ())
-        if (attachment := attach(key, value, grid.folder, data))
+        (key, value): files
+        for key, values in grid.axes.items()
+        for value in values
+        if (files := attach(key, value, grid.folder, data))
     }
+    sent = {name for files in attached.values() for each in files for name in each.contents}
     for name, path in zip(grid.files, data, strict=True):
-        if not any(
-            path.as_posix().endswith(f"/{own}") for each in attached.values() for own in each.contents
-        ):
+        if not any(path.as_posix().endswith(f"/{own}") for own in sent):
             raise UsageError(f"{name} is not beside a .py file of the grid: move it there, or below there")
     takes = {
-        (key, value): _checked(grid.command, key, value, attached.get((key, value)))
-        for key in ("task", "estimator")
-        for value in grid.axes[key]
+        (key, value): _checked(grid.command, key, value, attached.get((key, value), []))
+        for key in ("task", "advantage", "ratio", "correction", "estimator")
+        for value in grid.axes.get(key, ())
     }
     known = set().union(*takes.values())
     for key in grid.axes:
@@ -52,19 +52,24 @@ def plan(grid: Grid) -> list[Point]:
         labels = _without_idle(grid.command, dict(zip(grid.axes, combination, strict=True)))
         own = takes["estimator", labels["estimator"]]
         options = {key: value for key, value in labels.items() if value is not None and _applies(key, own)}
-        files = {key: attached[key, value] for key, value in labels.items() if (key, value) in attached}
+        files = {key: attached[key, value] for key, value in options.items() if (key, value) in attached}
         points.setdefault(tuple(labels.values()), Point(labels, Cell(grid.command, options, files)))
     return list(points.values())
 
 
-def _checked(command: str, key: str, value: str, attachment: Attachment | None) -> set[str]:
-    """The options that an estimator takes, once it is known to exist; none for a task."""
-    with unpacked({key: attachment} if attachment else {}) as here:
+def _checked(command: str, key: str, value: str, files: Sequence[Attachment]) -> set[str]:
+    """The options that an estimator takes, once it is known to exist; none for a task or a piece."""
+    with unpacked({key: files}) as here:
+        spec = here.moved(key, value)
         try:
             if key == "estimator":
-                return _options(command, here.values.get(key, value), built_in=not attachment)
-            if attachment:
-                load_object(here.values[key])
+                return _options(command, spec, built_in=not names_a_file(spec))
+            if key in ("ratio", "correction"):
+                ratio_rule(spec)
+            elif key == "advantage":
+                lookup.estimator(spec)
+            elif names_a_file(spec):
+                load_object(spec)
         except Rl4llmError as error:
             raise UsageError(explain(error, here)) from error
     return set()
@@ -90,6 +95,10 @@ def _without_idle(command: str, labels: dict[str, Any]) -> dict[str, Any]:
     """None for what changes nothing for any estimator, so that one setting is not counted many times."""
     ignored = TASKS[labels["task"]].ignores if labels["task"] in TASKS else ()
     idle = ["task_seed" if name == "seed" else name for name in ignored]
-    idle += ["beta"] * (labels.get("kl") == "none" and command != "train")
-    idle += ["seed"] * labels.get("expected", False)
+    if labels.get("kl") == "none" and command != "train":
+        idle.append("beta")
+    if labels.get("expected"):
+        idle.append("seed")
+    if not labels.get("sampler_noise"):
+        idle.append("sampler_seed")
     return {key: None if key in idle else value for key, value in labels.items()}

@@ -7,10 +7,8 @@ from typing import Any
 
 from rl4llm.core.disk import output_folder, write_text
 from rl4llm.errors import UsageError
-from rl4llm.sweep.cell import Cell, Outcome
+from rl4llm.sweep.cell import FORMAT, Cell, Outcome
 from rl4llm.sweep.grid import Grid
-
-FORMAT = 1
 
 
 class Store:
@@ -33,7 +31,9 @@ class Store:
 
     def begin(self, grid: Grid, cells: Sequence[Cell]) -> tuple[str, ...]:
         """Record what is about to be run, and name what has changed since the last time."""
-        digests = {each.written: each.digest for cell in cells for each in cell.attachments.values()}
+        digests = {
+            each.written: each.digest for cell in cells for own in cell.attachments.values() for each in own
+        }
         now = json.loads(json.dumps({"command": grid.command, **grid.axes}))
         last = self._read("grid")
         self._write("grid", {"version": cells[0].version, "grid": now, "files": digests})
@@ -43,7 +43,11 @@ class Store:
         return (
             *(f"the grid's {key}" for key in now | before if now.get(key) != before.get(key)),
             *(name for name, digest in digests.items() if files.get(name, digest) != digest),
-            *["the version of rl4llm"] * (last.get("version") != cells[0].version),
+            *(
+                ["the version of rl4llm"]
+                if (last.get("version"), last["format"]) != (cells[0].version, FORMAT)
+                else []
+            ),
         )
 
     def _read(self, name: str) -> Mapping[str, Any]:
@@ -56,7 +60,7 @@ class Store:
             return {}
         if stored["format"] > FORMAT:
             raise UsageError(
-                f"{path} has format {stored['format']}, and this version reads format {FORMAT}: "
+                f"{path} has format {stored['format']}, and this version reads up to format {FORMAT}: "
                 "upgrade rl4llm, or choose another --out"
             )
         return stored

@@ -1,14 +1,14 @@
-"""Values as people type them in a grid: quoted or not, one or a list, or a range."""
+"""Values as people type them: quoted or not, one or a list, or a range."""
 
 import math
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from rl4llm.core.spelling import parse_value
-from rl4llm.errors import TooLargeError, UsageError, flag, number, whole
+from rl4llm.core.spelling import canonical, parse_value
+from rl4llm.core.usercode import names_a_file
+from rl4llm.errors import UsageError, flag, number, unknown, whole
 
-MAX_CELLS = 50_000
 # Takes the key as it was written, and one of its values.
 Reader = Callable[[str, Any], Any]
 
@@ -38,11 +38,11 @@ def integer(low: int, high: float = 2**32 - 1) -> Reader:
     return read
 
 
-def real(low: float = -1e100, *, above: bool = False) -> Reader:
+def real(low: float = -1e100, high: float = 1e100, *, above: bool = False) -> Reader:
     def read(key: str, value: Any) -> float:
         value = unquoted(key, value)
         too_large = isinstance(value, int) and abs(value) > 1e100
-        return number(key, math.inf if too_large else value, low, above=above) + 0.0
+        return number(key, math.inf if too_large else value, low, high, above=above) + 0.0
 
     return read
 
@@ -53,8 +53,28 @@ def switch(key: str, value: Any) -> bool:
 
 def text(key: str, value: Any) -> str:
     if not isinstance(value, str) or not value.strip():
-        raise UsageError(f'{key} takes a name in quotes, or a list such as ["a", "b"], not {value!r}')
+        raise UsageError(f"{key} takes a name in quotes, not {value!r}")
     return value.strip()
+
+
+def spelling(key: str, value: Any) -> str:
+    """A built-in name in its one form, with its options as written, or a user's file as it stands."""
+    spelled = text(key, value)
+    name, bracket, options = spelled.partition("(")
+    return spelled if names_a_file(spelled) else canonical(name.strip()) + bracket + options
+
+
+def name_or_none(key: str, value: Any) -> str:
+    return "none" if value is None or value is False or value == "" else spelling(key, value)
+
+
+def choice(kind: str, names: Sequence[str]) -> Reader:
+    def read(key: str, value: Any) -> str:
+        if (name := spelling(key, value)) not in names:
+            raise unknown(kind, name, names)
+        return name
+
+    return read
 
 
 def batch_groups(key: str, value: Any) -> int | str:
@@ -92,10 +112,3 @@ def spread(key: str, value: Any) -> Sequence[Any]:
             )
         return value.split(",")
     return [value]
-
-
-def check_count(count: int, what: str) -> None:
-    if count > MAX_CELLS:
-        raise TooLargeError(
-            f"{what} makes {count:,} cells, and the limit is {MAX_CELLS:,}: split it, or use fewer values"
-        )
