@@ -5,12 +5,14 @@ and pays 1; the others pay 0. Adding the same offset to every reward leaves the 
 shows what a baseline is for.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from rl4llm.core.arrays import Array
+from rl4llm.core.options import known_keywords
+from rl4llm.core.progress import working
 from rl4llm.errors import number, whole
 
 __all__ = ["Curves", "Lab", "run_lab"]
@@ -48,7 +50,7 @@ class Curves:
         return float(self.reward[-LAST_STEPS:].mean())
 
 
-def reinforce(baseline: str, offset: float, steps: int, seed: int) -> Curves:
+def reinforce(baseline: str, offset: float, steps: int, seed: int, advance: Callable[[], None]) -> Curves:
     """Plain gradient ascent from the uniform policy."""
     rng = np.random.default_rng(seed)
     payoff = np.eye(ACTIONS)[list(RIGHT_ACTIONS)] + offset  # (context, action)
@@ -92,6 +94,7 @@ def reinforce(baseline: str, offset: float, steps: int, seed: int) -> Curves:
 
         history[:, step] = rewards.mean(), gradients.var(0).sum(), exact_variance
         logits += LEARNING_RATE * gradients.mean(0)
+        advance()
 
     return Curves(baseline, offset, *history)
 
@@ -114,9 +117,11 @@ class Lab:
         return float(self.run("none", run.offset).variance.mean()) / own if own else None
 
 
+@known_keywords()
 def run_lab(offsets: Sequence[float] = OFFSETS, *, steps: int = STEPS, seed: int = 0) -> Lab:
     """Train with each baseline, on rewards of `offset` or `offset + 1` for each offset."""
     steps, seed = whole("--steps", steps, 1, 100_000), whole("--seed", seed, 0)
     chosen = tuple(dict.fromkeys(number("--reward-offset", offset, -1e6, 1e6) for offset in offsets))
-    runs = (reinforce(baseline, offset, steps, seed) for offset in chosen for baseline in BASELINES)
-    return Lab(steps, seed, chosen, tuple(runs))
+    with working("training", len(chosen) * len(BASELINES) * steps) as advance:
+        runs = tuple(reinforce(each, offset, steps, seed, advance) for offset in chosen for each in BASELINES)
+    return Lab(steps, seed, chosen, runs)

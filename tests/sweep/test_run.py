@@ -1,6 +1,8 @@
 """What a sweep computes, and what it remembers."""
 
 import json
+import re
+import shutil
 import sys
 from contextlib import nullcontext
 from pathlib import Path
@@ -57,7 +59,7 @@ def test_rows_are_those_of_fixed_point(ran, small):
     direct = rl4llm.fixed_point("rloo", task_of(small), group_size=3, kl="k3-loss")
     assert column(sweep, "reward", estimator="rloo", kl="k3-loss") == [row.reward for row in direct.rows]
     tied = [(each.best, each.alone) for each in sweep.summary if each.value == "k1-reward"]
-    assert (sweep.figure, tied) == ("kl_to_optimal", [(1, 0), (1, 0)])
+    assert (sweep.judged_by, tied) == ("kl_to_optimal", [(1, 0), (1, 0)])
 
 
 def test_an_option_goes_to_those_that_have_it(ran, small):
@@ -202,3 +204,39 @@ def test_bad_options(small, options, message):
     with pytest.raises(UsageError, match=message):
         run_sweep(small, "out", **options)
     assert not Path("out").exists()
+
+
+@pytest.mark.parametrize("figure", ['"high"', "[1]", "true", "NaN", "1e999"])
+def test_a_cell_with_no_number_for_a_figure_is_computed_again(ran, small, figure):
+    first = run_sweep(small | {"estimator": "rloo"}, "out")
+    path = Path(f"out/cells/{ran[0].key}.json")
+    path.write_text(re.sub(r'"useful_snr": [^,]+', f'"useful_snr": {figure}', path.read_text()))
+    again = run_sweep(small | {"estimator": "rloo"}, "out")
+    assert (again.rows, again.computed) == (first.rows, 1)
+
+
+def test_a_folder_of_format_1_opens_and_its_cells_stand_in_for_none(ran):
+    shutil.copytree(Path(__file__).parents[1] / "formats" / "sweep-1", "out")
+    old = {path: path.read_bytes() for path in Path("out/cells").glob("?" * 32 + ".json")}
+    sweep = run_sweep("out/grid.toml", "out")
+    assert (sweep.computed, sweep.reused, sweep.changed) == (2, 0, ("the version of rl4llm",))
+    assert all(path.read_bytes() == content for path, content in old.items())
+
+
+def test_a_module_of_a_package_travels(ran, small):
+    Path("study/pkg").mkdir(parents=True)
+    Path("study/pkg/core.py").write_text("K = 2")
+    Path("study/pkg/adv.py").write_text("from .core import K\ndef f(rewards): return K * rewards")
+    Path("study/grid.toml").write_text('estimators = ["pkg.adv:f", "pkg/adv.py:f"]\nvocab = 3\nlength = 2')
+    rows = run_sweep("study/grid.toml", "out").rows
+    assert {row["estimator"]: round(row["scale"], 9) for row in rows} == {"pkg.adv:f": 2, "pkg/adv.py:f": 2}
+    Path("study/pkg/core.py").write_text("K = 3")
+    assert run_sweep("study/grid.toml", "out").rows[0]["scale"] == pytest.approx(3)
+
+
+def test_a_sweep_shows_itself(ran, small):
+    sweep = run_sweep(small | {"estimators": ["rloo", "grpo"], "task_seeds": [1, 2]}, "out")
+    assert "best in settings" in str(sweep)
+    assert ">grpo</td>" in sweep._repr_html_()
+    assert sweep.to_pandas().useful_snr.tolist() == column(sweep, "useful_snr")
+    assert len(sweep.figure().axes) == 2

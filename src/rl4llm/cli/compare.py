@@ -7,15 +7,15 @@ from cyclopts import Parameter
 from rl4llm.analyses import comparison
 from rl4llm.cli.options import (
     OUTPUT,
+    Drawn,
     Json,
-    Out,
     announce,
     keywords,
     users_output_aside,
     whole_numbers,
     with_options,
 )
-from rl4llm.core.disk import output_folder
+from rl4llm.core.disk import names_a_figure, output_place
 from rl4llm.core.progress import working
 from rl4llm.report.comparison import as_json, print_comparison, write_comparison
 
@@ -29,7 +29,7 @@ def compare(
     per_prompt: Annotated[bool, SWITCH] = False,
     by_position: Annotated[bool, SWITCH] = False,
     json: Json = False,
-    out: Out = None,
+    out: Drawn = None,
     **flags: Any,
 ) -> None:
     """What estimators optimise and how noisy they are.
@@ -41,12 +41,17 @@ def compare(
         per_prompt: Print every figure for every prompt.
         by_position: Add signal and variance by token position.
     """
-    folder, sizes = out and output_folder(out), whole_numbers("--group-size", group_size)
+    place, sizes = out and output_place(out), whole_numbers("--group-size", group_size)
     with users_output_aside(), working("compare"):
         result = comparison.compare(estimators, group_size=sizes, by_position=by_position, **keywords(flags))
     if json:
         print(as_json(result))
     else:
         print_comparison(result, per_prompt=per_prompt)
-    if folder:
-        announce(write_comparison(result, folder))
+    if place and names_a_figure(place):
+        from rl4llm.report.comparison_figure import comparison_figure
+        from rl4llm.report.style import save
+
+        announce([save(comparison_figure(result), place)])
+    elif place:
+        announce(write_comparison(result, place))

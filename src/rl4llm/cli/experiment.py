@@ -7,7 +7,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from rl4llm.cli.options import OUTPUT, Json, announce
-from rl4llm.core.disk import output_folder
+from rl4llm.core.disk import output_folder, output_place
 from rl4llm.core.progress import working
 from rl4llm.core.spelling import canonical
 from rl4llm.experiments import catalogue, output
@@ -28,14 +28,16 @@ def experiment(
 
     Args:
         name: An experiment, or all, which also writes the gallery index.html. Leave it out for the list.
-        out: The folder for the files. Without it they go in ./experiments, unless --json is given.
+        out: The folder for the files, or a .pdf, .png or .svg file for the figure alone. Without it they go
+            in ./experiments, unless --json is given.
     """
     if name is None:
         print(output.questions_json()) if json else output.show_questions()
         return 0
     everything = canonical(name) == "all"
     names = catalogue.NAMES if everything else (catalogue.known(name),)
-    folder = None if json and out is None else output_folder(out or DEFAULT_FOLDER)
+    prepare = output_folder if everything else output_place
+    folder = None if json and out is None else prepare(out or DEFAULT_FOLDER)
     attempts: list[output.Attempt] = []
     try:
         for place, each in enumerate(names, 1):

@@ -6,7 +6,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from rl4llm.cli.options import OUTPUT, Json, announce
-from rl4llm.core.disk import output_folder
+from rl4llm.core.disk import output_place
 from rl4llm.lab import OFFSETS, STEPS, run_lab
 from rl4llm.report.lab import lab_json, show_lab, write_lab
 
@@ -25,11 +25,12 @@ def lab(
         reward_offset: Added to every reward. Without it, both 0 and 8 are run.
         steps: How many batches of 32 to train on.
         seed: Of the random draws, which all runs share.
-        out: The folder for the figures and the curves as CSV. Without it the figures go in the current
-            folder, unless --json is given.
+        out: The folder for the figures and the curves as CSV, or a .pdf, .png or .svg file. Without it the
+            figures go in the current folder, unless --json is given.
     """
-    folder = output_folder(out) if out else None
-    result = run_lab(OFFSETS if reward_offset is None else [reward_offset], steps=steps, seed=seed)
+    folder = output_place(out) if out else None
+    offsets = OFFSETS if reward_offset is None else [reward_offset]
+    result = run_lab(offsets, steps=steps, seed=seed)
     if json:
         print(lab_json(result))
     else:

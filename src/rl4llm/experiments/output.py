@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rl4llm.core.disk import names_a_figure
 from rl4llm.errors import Rl4llmError
 from rl4llm.experiments import catalogue
 from rl4llm.experiments.kit.shape import Outcome, conclude
@@ -30,18 +31,22 @@ class Attempt:
     seconds: float
 
 
-def attempt(name: str, folder: Path | None) -> Attempt:
-    """Run an experiment, and write its files if there is a folder. A failure is returned, not raised."""
+def attempt(name: str, out: Path | None) -> Attempt:
+    """Run an experiment, and write to a folder or a figure's file. A failure is returned, not raised."""
     start, outcome, files, error = time.perf_counter(), None, [], None
+    folder = None if out is None or names_a_figure(out) else out
     try:
         data = catalogue.measure(name)
-        if folder:
-            files.append(write_csv(folder / f"{name}.csv", data.rows))
-        outcome = conclude(name, catalogue.find(name), data)
-        if folder:
+        # The answer does not wait on the disk, nor the data on the answer.
+        try:
+            outcome = conclude(name, catalogue.find(name), data)
+        finally:
+            if folder:
+                files.append(write_csv(folder / f"{name}.csv", data.rows))
+        if out:
             figure = outcome.figure()
-            files.append(save(figure, folder / f"{name}.png"))
-            files.append(save(figure, folder / f"{name}.svg"))
+            for path in [folder / f"{name}.png", folder / f"{name}.svg"] if folder else [out]:
+                files.append(save(figure, path))
     except Rl4llmError as cause:
         error = str(cause)
     except Exception as cause:

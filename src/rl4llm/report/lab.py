@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from rl4llm.core.disk import names_a_figure
 from rl4llm.lab import ACTIONS, BASELINES, BATCH, CONTEXTS, LAST_STEPS, Curves, Lab
 from rl4llm.report import terminal
 from rl4llm.report.data import to_json, write_csv
@@ -150,13 +151,17 @@ def _draw(left: Any, right: Any, run: Curves, shade: str) -> None:
     right.plot(steps, run.exact_variance, **bold, label=_LABELS[run.baseline])
 
 
-def write_lab(lab: Lab, folder: Path, *, with_data: bool) -> list[Path]:
-    """reinforce_variance.png for the first offset, one more figure for each other, and the curves as CSV."""
+def write_lab(lab: Lab, out: Path, *, with_data: bool) -> list[Path]:
+    """reinforce_variance.png for the first offset, one more figure for each other, and the curves as CSV.
+
+    If `out` names a figure, the figures take its name and format, and there is no CSV.
+    """
     from rl4llm.report.style import save
 
+    first = out if names_a_figure(out) else out / "reinforce_variance.png"
     suffixes = ["", *(f"_offset_{offset:g}" for offset in lab.offsets[1:])]
     written = [
-        save(lab_figure(lab, offset), folder / f"reinforce_variance{suffix}.png")
+        save(lab_figure(lab, offset), first.with_stem(first.stem + suffix))
         for offset, suffix in zip(lab.offsets, suffixes, strict=True)
     ]
     rows = (
@@ -165,4 +170,4 @@ def write_lab(lab: Lab, folder: Path, *, with_data: bool) -> list[Path]:
         for run in lab.runs
         for step in range(lab.steps)
     )
-    return [*written, write_csv(folder / "reinforce_variance.csv", rows)] if with_data else written
+    return [*written, write_csv(first.with_suffix(".csv"), rows)] if with_data and first != out else written

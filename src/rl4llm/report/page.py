@@ -7,9 +7,17 @@ import jinja2
 
 from rl4llm.core.disk import write_text
 from rl4llm.report.data import FORMAT
+from rl4llm.report.terminal import pieces
+
+# How many characters of a table fit across a page 1,280 pixels wide, and what a cell's padding takes.
+_WIDTH, _PADDING = 130, 3
 
 
 def write_page(path: Path, template: str, **values: Any) -> Path:
+    return write_text(path, render(template, **values))
+
+
+def render(template: str, **values: Any) -> str:
     """Fill one of report/templates. Every value is escaped unless the template marks it safe."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("rl4llm.report"),
@@ -18,4 +26,5 @@ def write_page(path: Path, template: str, **values: Any) -> Path:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    return write_text(path, environment.get_template(template).render(format=FORMAT, **values))
+    environment.globals["pieces"] = lambda table: pieces(table, _WIDTH, _PADDING)
+    return environment.get_template(template).render(format=FORMAT, **values)

@@ -12,8 +12,11 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
+from matplotlib.text import Text
 
 from rl4llm.core.disk import replacing
+from rl4llm.report.terminal import printable
+from rl4llm.report.ticks import ensure_ticks
 
 # The Okabe–Ito colours and Paul Tol's muted ones, both made for colour-blind readers.
 PALETTE = (
@@ -41,6 +44,9 @@ _SETTINGS: Any = {
     "legend.frameon": False,
     "legend.fontsize": 8.5,
     "lines.markersize": 5,
+    # TrueType: journals refuse the default, Type 3.
+    "pdf.fonttype": 42,
+    "ps.fonttype": 42,
     "svg.hashsalt": "rl4llm",
 }
 
@@ -70,9 +76,41 @@ def looks(methods: Iterable[str]) -> dict[str, dict[str, Any]]:
 
 
 def literal(text: str) -> str:
-    """Users' text as a label: no mathtext, and not hidden from a legend by a leading underscore."""
-    text = text.replace("$", r"\$")
+    """Users' text as a label: no control character, no mathtext, and no leading underscore to hide it."""
+    text = printable(text).replace("$", r"\$")
     return f" {text}" if text.startswith("_") else text
+
+
+class _Drawing(Figure):
+    """Keeps the house style wherever it is drawn or saved, by us or by a user."""
+
+    def tidy(self) -> None:
+        for axis in (axis for axes in self.axes for axis in (axes.xaxis, axes.yaxis)):
+            ensure_ticks(axis)
+            # Names on an axis are written afresh at each drawing, by its formatter.
+            if any(_lines(label.get_text()) != label.get_text() for label in axis.get_ticklabels()):
+                names = axis.get_major_formatter()
+                axis.set_major_formatter(lambda x, place, names=names: _lines(names(x, place)))
+        for text in self.findobj(Text):
+            text.set_text(_lines(text.get_text()))
+
+    def draw(self, renderer: Any) -> None:
+        self.tidy()
+        super().draw(renderer)
+
+    def savefig(self, *args: Any, **options: Any) -> None:
+        with matplotlib.rc_context(_SETTINGS), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing")
+            super().savefig(*args, **options)
+
+    def _repr_png_(self) -> bytes:
+        """For a notebook that has not imported pyplot."""
+        self.savefig(picture := io.BytesIO(), format="png", dpi=100)
+        return picture.getvalue()
+
+
+def _lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
 
 
 @contextmanager
@@ -81,20 +119,20 @@ def canvas(
 ) -> Iterator[tuple[Figure, Any]]:
     """A figure and its axes in the house style. Draw inside the block; no display is needed."""
     with matplotlib.rc_context(_SETTINGS):
-        figure = Figure(figsize=size or (4.4 * columns + 0.6, 3.5 * rows), layout="constrained")
+        figure = _Drawing(figsize=size or (4.4 * columns + 0.6, 3.5 * rows), layout="constrained")
         yield figure, figure.subplots(rows, columns, **options)
+        figure.tidy()
 
 
 def _write(figure: Figure, target: Any, kind: str) -> None:
-    with matplotlib.rc_context(_SETTINGS), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure.savefig(target, format=kind, dpi=140, metadata={"Date": None} if kind == "svg" else None)
+    undated = {"svg": {"metadata": {"Date": None}}, "pdf": {"metadata": {"CreationDate": None}}}
+    figure.savefig(target, format=kind, dpi=140, **undated.get(kind, {}))
 
 
 def save(figure: Figure, path: Path) -> Path:
-    """As PNG or SVG, by the path's ending."""
+    """In the format of the path's ending."""
     with replacing(path) as temporary:
-        _write(figure, temporary, path.suffix[1:])
+        _write(figure, temporary, path.suffix[1:].lower())
     return path
 
 

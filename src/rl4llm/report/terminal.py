@@ -1,15 +1,23 @@
 """Tables and sentences for a terminal. All text is literal, and plain when the output is not a terminal."""
 
+import io
+import os
+import shutil
 import sys
+import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from rich import box
+from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
 PIPED_WIDTH = 110
+# Between columns; and the longest word that is never folded.
+_GAP, _WORD = 2, 24
 
 
 @dataclass(frozen=True)
@@ -29,6 +37,14 @@ def figure(value: float | None, error: float | None = None, digits: int = 3) -> 
     return text if error is None else f"{text}±{error:.1g}"
 
 
+def printable(text: str) -> str:
+    """One line without control characters, which a terminal would obey and an SVG file cannot hold."""
+    if text.isprintable():
+        return text
+    spaced = text.replace("\n", " ").replace("\t", " ")
+    return "".join(character for character in spaced if unicodedata.category(character)[0] != "C")
+
+
 def console(*, stderr: bool = False) -> Console:
     terminal = (sys.stderr if stderr else sys.stdout).isatty()
     return Console(
@@ -39,27 +55,78 @@ def console(*, stderr: bool = False) -> Console:
 def say(text: str = "", style: str = "") -> None:
     """One paragraph. A terminal wraps it at words; a pipe gets it as one line."""
     out = console()
-    out.print(Text(text, style=style), soft_wrap=not out.is_terminal)
+    out.print(Text("\n".join(map(printable, text.split("\n"))), style=style), soft_wrap=not out.is_terminal)
+
+
+def _least_widths(table: Table) -> list[int]:
+    """How narrow each column can be: text wraps at words, and a figure not at all."""
+    widths = []
+    for index, title in enumerate(table.header):
+        cells, limit = [str(row[index]) for row in table.rows], sys.maxsize
+        if index in table.text_columns:
+            cells, limit = [word for cell in cells for word in cell.split()], _WORD
+        words = [min(cell_len(word), _WORD) for word in str(title).split()]
+        widths.append(max([1, *words, *(min(cell_len(cell), limit) for cell in cells)]))
+    return widths
+
+
+def pieces(table: Table, width: int, gap: int = _GAP) -> list[Table]:
+    """The table cut between columns, into pieces that fit. Each repeats the columns that name a row."""
+    needs = [least + gap for least in _least_widths(table)]
+    if sum(needs) - gap <= width:
+        return [table]
+    telling = (n for n in (1, 2, 3) if len({tuple(row[:n]) for row in table.rows}) == len(table.rows))
+    names = list(range(min(next(telling, 1), len(needs))))
+    chosen = [list(names)]
+    for index in range(len(names), len(needs)):
+        if chosen[-1] != names and sum(needs[each] for each in chosen[-1]) + needs[index] - gap > width:
+            chosen.append(list(names))
+        chosen[-1].append(index)
+    return [
+        Table(
+            [table.header[index] for index in columns],
+            [[row[index] for index in columns] for row in table.rows],
+            [place for place, index in enumerate(columns) if index in table.text_columns],
+        )
+        for columns in chosen
+    ]
+
+
+def _fitted(table: Table, width: int) -> list[int]:
+    """Each column's width: the least, and what room is left goes to the cells first, then to the titles."""
+    widths = _least_widths(table)
+    cells = [max((cell_len(row[index]) for row in table.rows), default=0) for index in range(len(widths))]
+    for wanted in (cells, list(map(cell_len, table.header))):
+        while sum(widths) + _GAP * (len(widths) - 1) < width:
+            if not (short := [index for index, own in enumerate(widths) if own < wanted[index]]):
+                break
+            widths[min(short, key=widths.__getitem__)] += 1
+    return widths
+
+
+def as_text(table: Table, styled: bool = False) -> str:
+    """The table in the terminal's width, or that of $COLUMNS. A pipe or a file gets each row on one line."""
+    width = shutil.get_terminal_size().columns if sys.stdout.isatty() or "COLUMNS" in os.environ else 10_000
+    clean = Table(
+        list(map(printable, table.header)),
+        [list(map(printable, row)) for row in table.rows],
+        table.text_columns,
+    )
+    out = Console(file=(text := io.StringIO()), width=10_000, force_terminal=styled, force_jupyter=False)
+    for piece in pieces(clean, width):
+        drawn = RichTable(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, 0, 0, 1))
+        for index, (title, own) in enumerate(zip(piece.header, _fitted(piece, width), strict=True)):
+            side: Any = "left" if index in piece.text_columns else "right"
+            drawn.add_column(Text(title), justify=side, overflow="fold", width=own)
+        for row in piece.rows:
+            drawn.add_row(*map(Text, row))
+        out.print(drawn, "", crop=False)
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines()).rstrip()
 
 
 def show(table: Table) -> None:
-    """Print a table. Only text columns wrap, and no figure is ever cut short."""
-    drawn = RichTable(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, 0, 0, 1))
-    needed = 0
-    for index, title in enumerate(table.header):
-        wraps = index in table.text_columns
-        cells = [row[index] for row in table.rows]
-        words = [word for cell in cells for word in cell.split()] if wraps else cells
-        width = max(map(len, [*words, *title.split(), ""]))
-        needed += width + 2
-        drawn.add_column(Text(title), justify="left" if wraps else "right", overflow="fold", min_width=width)
-    for row in table.rows:
-        drawn.add_row(*map(Text, row))
-    out = console()
-    out.width = max(out.width, needed) if out.is_terminal else 10_000
-    with out.capture() as captured:
-        out.print(drawn, crop=False)
-    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+    """Print a table. Only text wraps, and no figure is ever cut short."""
+    print(as_text(table, styled=sys.stdout.isatty()))
 
 
 def bullets(lines: Iterable[str]) -> None:

@@ -27,6 +27,7 @@ class Grid:
     """Every combination of the axes' values is a cell.
 
     Attributes:
+        figure, rank: what "best" is judged by, and the key whose values compete.
         files: data that users' code reads.
         folder: where relative paths are looked for first.
         notes: how anything that could have been meant otherwise was read.
@@ -35,6 +36,7 @@ class Grid:
     command: str
     axes: Mapping[str, Sequence[Any]]
     figure: str | None
+    rank: str | None
     files: tuple[str, ...]
     folder: Path
     notes: tuple[str, ...]
@@ -112,7 +114,7 @@ def _grid(table: Mapping[str, Any], folder: Path) -> Grid:
     _check_count(size, counted + ", with each record counted as one," * ("records" in axes))
     written, files = given.get("files", ("files", []))
     paths = tuple(values.text(written, each) for each in values.listed(files))
-    return Grid(command, axes, _one(given, "figure"), paths, folder, _notes(given, axes))
+    return Grid(command, axes, _one(given, "figure"), _one(given, "rank"), paths, folder, _notes(given, axes))
 
 
 def _one(given: Mapping[str, tuple[str, Any]], key: str) -> str | None:

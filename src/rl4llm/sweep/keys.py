@@ -31,7 +31,7 @@ AXES = OPTIONS | {
     "estimator": Option("estimator", None, str, values.spelling, "What is compared."),
 }
 # These describe the sweep as a whole.
-SINGLE = ("command", "figure", "files", "set", "format")
+SINGLE = ("command", "figure", "rank", "files", "set", "format")
 _SYNONYMS = {
     "method": "estimator", "training_seed": "seed", "train_seed": "seed", "kl_term": "kl", "kl_kind": "kl",
     "lr": "learning_rate", "g": "group_size", "metric": "figure", "best_by": "figure", "rank_by": "figure",

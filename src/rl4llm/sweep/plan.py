@@ -17,6 +17,8 @@ from rl4llm.sweep.cell import Cell, explain
 from rl4llm.sweep.grid import SET, Grid
 from rl4llm.tasks.catalogue import TASKS
 
+_ON_POLICY = {"lag": 0, "temperature": 1, "top_k": None, "sampler_noise": 0}
+
 
 @dataclass(frozen=True)
 class Point:
@@ -47,11 +49,15 @@ def plan(grid: Grid) -> list[Point]:
     for key in grid.axes:
         if key.startswith(SET) and key.removeprefix(SET) not in known:
             raise unknown("option under [set],", key.removeprefix(SET), sorted(known))
+    sweeps_samplers = any(len(grid.axes.get(key, ())) > 1 for key in _ON_POLICY)
     points: dict[tuple[Any, ...], Point] = {}
     for combination in itertools.product(*grid.axes.values()):
         labels = _without_idle(grid.command, dict(zip(grid.axes, combination, strict=True)))
         own = takes["estimator", labels["estimator"]]
         options = {key: value for key, value in labels.items() if value is not None and _applies(key, own)}
+        if sweeps_samplers and all(labels.get(key, same) == same for key, same in _ON_POLICY.items()):
+            # With nothing to correct, every correction gives the one result.
+            options.pop("correction", None)
         files = {key: attached[key, value] for key, value in options.items() if (key, value) in attached}
         points.setdefault(tuple(labels.values()), Point(labels, Cell(grid.command, options, files)))
     return list(points.values())

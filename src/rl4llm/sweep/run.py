@@ -1,28 +1,28 @@
 """`run_sweep`: plan, compute what is missing, and gather the table."""
 
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from rl4llm.analyses.sweeps import Sweep
 from rl4llm.core.disk import output_folder
+from rl4llm.core.options import known_keywords
 from rl4llm.core.progress import working
 from rl4llm.errors import Rl4llmError, UsageError, whole
-from rl4llm.sweep import summary
-from rl4llm.sweep.cell import Outcome
+from rl4llm.report.sweep import remove_reports, write_reports
 from rl4llm.sweep.cluster import check_scheduler, run_on_cluster
-from rl4llm.sweep.grid import Grid, read_grid
+from rl4llm.sweep.grid import read_grid
 from rl4llm.sweep.local import cores, run_locally
-from rl4llm.sweep.output import remove_reports, write_reports
-from rl4llm.sweep.plan import Point, plan
-from rl4llm.sweep.results import Sweep
+from rl4llm.sweep.plan import plan
 from rl4llm.sweep.store import Store
+from rl4llm.sweep.summary import Contest, gathered
 
 MAX_WORKERS = 512
 
 
+@known_keywords()
 def run_sweep(
     grid: str | Path | Mapping[str, Any],
     out: str | Path,
@@ -30,8 +30,10 @@ def run_sweep(
     scheduler: str | None = None,
     workers: int | None = None,
     figure: str | None = None,
+    rank: str | None = None,
     progress: Callable[[int], AbstractContextManager[Callable[[], object]]] | None = None,
     say: Callable[[str], object] = lambda message: None,
+    rescue: Callable[[Sweep], object] = lambda sweep: None,
 ) -> Sweep:
     """Run the cells of a grid that `out` does not hold yet, and write the table and its summary there.
 
@@ -40,11 +42,13 @@ def run_sweep(
         scheduler: the address of a dask.distributed scheduler. Without it the cells run on this machine.
         workers: how many local processes; by default one per core.
         figure: what "best" is judged by, in place of the grid's.
+        rank: the key whose values compete, in place of the grid's; by default the estimator.
         progress: given the number of cells to run, a context that yields what to call after each.
         say: called with anything worth knowing before the end.
+        rescue: called with the result if its files cannot be written, before that error is raised.
     """
     checked = read_grid(grid)
-    figure = summary.figure_for(checked, figure)
+    contest = Contest.of(checked, rank, figure)
     if scheduler is not None:
         check_scheduler(scheduler)
         if workers is not None:
@@ -60,8 +64,12 @@ def run_sweep(
         remove_reports(folder)
 
     def finish() -> Sweep:
-        sweep = replace(_gathered(checked, points, outcomes, reused, figure), changed=changed)
-        return replace(sweep, files=write_reports(sweep, folder))
+        sweep = replace(gathered(checked, points, outcomes, reused, contest), changed=changed)
+        try:
+            return replace(sweep, files=write_reports(sweep, folder))
+        except Rl4llmError:
+            rescue(sweep)
+            raise
 
     if not missing:
         return finish()
@@ -69,8 +77,8 @@ def run_sweep(
     try:
         with closing(source), (progress or _sweeping)(len(missing)) as advance:
             for cell, outcome in source:
-                store.save(cell, outcome)
                 outcomes[cell.key] = outcome
+                store.save(cell, outcome)
                 advance()
     except (KeyboardInterrupt, Rl4llmError):
         if len(outcomes) > len(reused):
@@ -82,41 +90,3 @@ def run_sweep(
 
 def _sweeping(cells: int) -> AbstractContextManager[Callable[[], object]]:
     return working("sweeping", cells)
-
-
-def _gathered(
-    grid: Grid, points: Sequence[Point], outcomes: Mapping[str, Outcome], reused: set[str], figure: str
-) -> Sweep:
-    rows: list[dict[str, Any]] = []
-    entries: list[summary.Entry] = []
-    counts: Counter[str] = Counter()
-    # In training, `length` is a figure.
-    renamed = {"length": "max_length"} if grid.command == "train" else {}
-    for point in points:
-        if (outcome := outcomes.get(point.cell.key)) is None:
-            continue
-        counts["failed" if outcome.error else "reused" if point.cell.key in reused else "computed"] += 1
-        # The labels come first among the columns, and also win over a row's own value of the same name.
-        labels = {renamed.get(key, key): value for key, value in point.labels.items()}
-        rows += [
-            {**labels, **row, **labels, "error": outcome.error} for row in outcome.rows or [{"prompt": "all"}]
-        ]
-        if outcome.rows and (entry := summary.entry(point.labels, outcome.rows[-1], figure)):
-            entries.append(entry)
-    entries = summary.ranked(entries, grid.command, figure)
-    values = {
-        name: tuple(each.value for each in entries if each.labels["estimator"] == name)
-        for name in grid.axes["estimator"]
-    }
-    return Sweep(
-        grid.command,
-        figure,
-        tuple(rows),
-        summary.standings(entries, grid.axes),
-        values,
-        len(points),
-        counts["computed"],
-        counts["reused"],
-        counts["failed"],
-        notes=grid.notes,
-    )

@@ -1,14 +1,29 @@
 """A sweep's memory: one JSON file per cell, named by a hash of all that its result depends on."""
 
 import json
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from rl4llm.analyses.ranking import FIGURES
 from rl4llm.core.disk import output_folder, write_text
 from rl4llm.errors import UsageError
 from rl4llm.sweep.cell import FORMAT, Cell, Outcome
 from rl4llm.sweep.grid import Grid
+
+_NUMBERS = {"rollouts", *(name + end for own in FIGURES.values() for name in own for end in ("", "_stderr"))}
+
+
+def _is_number(value: Any) -> bool:
+    return value is None or (type(value) in (int, float) and abs(value) <= sys.float_info.max)
+
+
+def _is_row(row: Any) -> bool:
+    """Whether all that a ranking reads is there, and is what it should be."""
+    if not isinstance(row, dict) or "prompt" not in row or not isinstance(row.get("stderr"), dict | None):
+        return False
+    return all(map(_is_number, [*map(row.get, _NUMBERS), *(row.get("stderr") or {}).values()]))
 
 
 class Store:
@@ -21,7 +36,7 @@ class Store:
         rows, error = stored.get("rows"), stored.get("error")
         if stored.get("key") != key or not isinstance(rows, list) or not isinstance(error, str | None):
             return None
-        whole = all(isinstance(row, dict) and "prompt" in row for row in rows)
+        whole = all(map(_is_row, rows))
         return Outcome(rows, error) if whole and (error or (rows and rows[-1]["prompt"] == "all")) else None
 
     def save(self, cell: Cell, outcome: Outcome) -> None:

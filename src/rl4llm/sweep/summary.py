@@ -1,112 +1,128 @@
-"""How often each estimator is best."""
+"""From the cells' outcomes to the table and its ranking."""
 
-import math
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from statistics import median
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from rl4llm.errors import unknown
-from rl4llm.sweep.grid import Grid
-from rl4llm.sweep.keys import tidy
-from rl4llm.sweep.results import Standing
+from rl4llm.analyses import ranking
+from rl4llm.analyses.ranking import FIGURES, Entry
+from rl4llm.analyses.sweeps import Sweep
+from rl4llm.errors import UsageError, unknown
+from rl4llm.sweep.cell import Outcome
+from rl4llm.sweep.grid import SET, Grid
+from rl4llm.sweep.keys import key_for, tidy
+from rl4llm.sweep.plan import Point
 
-HIGHEST, LOWEST, NEAREST_ONE = "highest", "lowest", "nearest to 1"
-# The figures that can rank each command's rows, and which value is best.
-FIGURES = {
-    "compare": {
-        "useful_snr": HIGHEST, "snr": HIGHEST, "cosine": HIGHEST, "variance": LOWEST, "scale": NEAREST_ONE,
-    },
-    "train": {
-        "kl_to_optimal": LOWEST, "reward": HIGHEST, "gold_reward": HIGHEST, "kl_to_ref": LOWEST,
-        "entropy": HIGHEST, "length": LOWEST, "variance": LOWEST,
-    },
-    "fixed-point": {"kl_to_optimal": LOWEST, "reward": HIGHEST, "kl_to_ref": LOWEST, "kl_to_nearest": LOWEST},
-}  # fmt: skip
-# Figures this close, as a share of their size, differ by rounding or by a solver's tolerance alone.
-RELATIVE_TIE = 1e-8
-# A KL that should be 0 comes out as anything below this.
-KL_TIE = 1e-12
+_PER_ROLLOUT = "useful_snr_per_rollout"
+_BUDGET = "For equal rollouts, give the grid a budget in place of steps."
 
 
 @dataclass(frozen=True)
-class Entry:
-    """One estimator's figure in one setting."""
+class Contest:
+    """The key whose values compete, and the figure that judges them."""
 
-    labels: Mapping[str, Any]
-    value: float
-    stderr: float
-    best: bool = False
-    alone: bool = False
+    rank: str
+    figure: str
 
-
-def figure_for(grid: Grid, chosen: str | None) -> str:
-    if name := chosen or grid.figure:
-        if tidy(name) not in FIGURES[grid.command]:
-            raise unknown(f"figure of {grid.command},", tidy(name), FIGURES[grid.command])
-        return tidy(name)
-    if grid.command == "compare":
-        return "useful_snr"
-    no_optimum = 0 in grid.axes.get("beta", ()) or (
-        grid.command != "train" and "none" in grid.axes.get("kl", ())
-    )
-    return "reward" if no_optimum else "kl_to_optimal"
-
-
-def entry(labels: Mapping[str, Any], row: Mapping[str, Any], figure: str) -> Entry | None:
-    """From a cell's last row, the one for all prompts. None where the figure is undefined or unreliable."""
-    if row.get(figure) is None or not (row.get("converged", True) or row.get("boundary")):
-        return None
-    return Entry(
-        labels, row[figure], (row.get("stderr") or {}).get(figure) or row.get(f"{figure}_stderr") or 0.0
-    )
-
-
-def ranked(entries: Iterable[Entry], command: str, figure: str) -> list[Entry]:
-    """An estimator is best unless another beats it by more than rounding and two standard errors."""
-    goal, settings = FIGURES[command][figure], defaultdict(list)
-    for each in entries:
-        settings[tuple(value for key, value in each.labels.items() if key != "estimator")].append(each)
-
-    def merit(each: Entry) -> float:
-        return -abs(each.value - 1) if goal == NEAREST_ONE else each.value if goal == HIGHEST else -each.value
-
-    def beats(one: Entry, other: Entry) -> bool:
-        rounding = RELATIVE_TIE * max(abs(one.value), abs(other.value)) + KL_TIE * figure.startswith("kl_")
-        return merit(one) - merit(other) > rounding + 2 * math.hypot(one.stderr, other.stderr)
-
-    result = []
-    for rivals in settings.values():
-        best = [not any(beats(other, each) for other in rivals) for each in rivals]
-        result += [
-            replace(each, best=won, alone=won and sum(best) == 1)
-            for each, won in zip(rivals, best, strict=True)
-        ]
-    return result
-
-
-def standings(entries: Sequence[Entry], axes: Mapping[str, Sequence[Any]]) -> tuple[Standing, ...]:
-    """Over all settings, then for each value of each axis that varies, seeds aside."""
-    split = [key for key in axes if len(axes[key]) > 1 and key not in ("estimator", "task_seed", "seed")]
-    groups = defaultdict(list)
-    for each in entries:
-        for axis in (None, *split):
-            groups[axis, axis and each.labels[axis], each.labels["estimator"]].append(each)
-    parts: list[tuple[str | None, Any]] = [
-        (None, None),
-        *((key, value) for key in split for value in axes[key]),
-    ]
-    return tuple(
-        Standing(
-            name,
-            axis,
-            value,
-            len(own := groups[axis, value, name]),
-            sum(each.best for each in own),
-            sum(each.alone for each in own),
-            median(each.value for each in own) if own else None,
+    @classmethod
+    def of(cls, grid: Grid, rank: str | None, figure: str | None) -> "Contest":
+        """What is given here wins over the grid's."""
+        rank = _rank(grid, rank or grid.rank)
+        if name := figure or grid.figure:
+            if tidy(name) not in FIGURES[grid.command]:
+                raise unknown(f"figure of {grid.command},", tidy(name), FIGURES[grid.command])
+            return cls(rank, tidy(name))
+        if grid.command == "compare":
+            return cls(rank, "useful_snr" if rank == "estimator" else _PER_ROLLOUT)
+        no_optimum = 0 in grid.axes.get("beta", ()) or (
+            grid.command != "train" and "none" in grid.axes.get("kl", ())
         )
-        for axis, value in parts
-        for name in axes["estimator"]
+        return cls(rank, "reward" if no_optimum else "kl_to_optimal")
+
+
+def _rank(grid: Grid, written: str | None) -> str:
+    if written is None:
+        return "estimator"
+    varied = [key for key, values in grid.axes.items() if len(values) > 1 or key == "estimator"]
+    own = next((key for key in (written, SET + written) if key in varied), None)
+    try:
+        key = own or key_for(written)
+    except UsageError:
+        raise unknown("key to rank,", written, varied) from None
+    if key not in varied:
+        raise UsageError(f"the grid does not vary {key}, so there is nothing to rank: give it several values")
+    return key
+
+
+def gathered(
+    grid: Grid,
+    points: Sequence[Point],
+    outcomes: Mapping[str, Outcome],
+    reused: Collection[str],
+    contest: Contest,
+) -> Sweep:
+    rows: list[dict[str, Any]] = []
+    counts: Counter[str] = Counter()
+    last_rows = []
+    # In training, `length` is a figure.
+    renamed = {"length": "max_length"} if grid.command == "train" else {}
+    for point in points:
+        if (outcome := outcomes.get(point.cell.key)) is None:
+            continue
+        counts["failed" if outcome.error else "reused" if point.cell.key in reused else "computed"] += 1
+        # The labels come first among the columns, and also win over a row's own value of the same name.
+        labels = {renamed.get(key, key): value for key, value in point.labels.items()}
+        rows += [
+            {**labels, **row, **labels, "error": outcome.error} for row in outcome.rows or [{"prompt": "all"}]
+        ]
+        if outcome.rows and point.labels[contest.rank] is not None:
+            last_rows.append((point.labels, outcome.rows[-1]))
+
+    def ranked(figure: str) -> list[Entry]:
+        found = filter(None, (ranking.entry(labels, row, figure) for labels, row in last_rows))
+        return ranking.ranked(found, grid.command, figure, contest.rank)
+
+    entries, rank = ranked(contest.figure), contest.rank
+    notes = list(grid.notes)
+    if unequal := ranking.unequal_costs(entries, contest.figure, rank):
+        fix = _per_rollout(ranked(_PER_ROLLOUT), rank) if grid.command == "compare" else _BUDGET
+        notes.insert(0, f"{_unequal_cost(unequal, rank)} {fix}")
+    return Sweep(
+        grid.command,
+        contest.figure,
+        tuple(rows),
+        ranking.standings(entries, grid.axes, rank),
+        {own: tuple(each.value for each in entries if each.labels[rank] == own) for own in grid.axes[rank]},
+        len(points),
+        counts["computed"],
+        counts["reused"],
+        counts["failed"],
+        notes=tuple(notes),
+        rank=rank,
+        unequal_cost=len(unequal),
     )
+
+
+def _name(entry: Entry, rank: str) -> str:
+    return entry.labels[rank] if rank == "estimator" else f"{rank} = {entry.labels[rank]}"
+
+
+def _unequal_cost(pairs: Sequence[tuple[Entry, Entry]], rank: str) -> str:
+    cheap, dear = min(pairs, key=lambda pair: (pair[0].rollouts or 0) / (pair[1].rollouts or 1))
+    settings = "1 setting" if len(pairs) == 1 else f"{len(pairs):,} settings"
+    gap = (
+        f"{_name(dear, rank)} draws up to {(dear.rollouts or 0) / cheap.rollouts:.3g} times the rollouts of "
+        f"{_name(cheap, rank)}"
+        if cheap.rollouts
+        else f"{_name(cheap, rank)} draws no rollouts"
+    )
+    return f"This ranking is at unequal cost in {settings}: {gap}."
+
+
+def _per_rollout(entries: Sequence[Entry], rank: str) -> str:
+    wins = Counter(_name(each, rank) for each in entries if each.best)
+    most = max(wins.values(), default=0)
+    leaders = [name for name, count in wins.items() if count == most]
+    found = f"; then {' or '.join(leaders)} is most often best ({most:,} times)" if wins else ""
+    return f"--figure {_PER_ROLLOUT} ranks at equal rollouts{found}."

@@ -6,12 +6,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from rl4llm.analyses.ranking import FIGURES
+from rl4llm.analyses.sweeps import Standing, Sweep
 from rl4llm.core.disk import write_text
 from rl4llm.report import terminal
 from rl4llm.report.data import flatten, to_json, write_csv
+from rl4llm.report.summary import Summary, data_frame
 from rl4llm.report.terminal import Table
-from rl4llm.sweep.results import Standing, Sweep
-from rl4llm.sweep.summary import FIGURES
 
 _REPORTS = ("sweep.csv", "summary.csv", "sweep.json", "sweep.png", "sweep.html")
 # The terminal shows this many errors, and an axis of at most this many values; the files have all.
@@ -25,22 +26,16 @@ def heading(sweep: Sweep) -> str:
     return f"{sweep.command} in {sweep.cells:,} cell{'s' * (sweep.cells > 1)}: {parts}"
 
 
-def overall(sweep: Sweep) -> list[Standing]:
-    """Most often best first."""
-    found = (each for each in sweep.summary if each.axis is None)
-    return sorted(found, key=lambda each: (-(each.share or 0), -each.alone, -each.settings))
-
-
 def _out_of(each: Standing) -> str:
     return f"{each.best}/{each.settings}" if each.settings else "-"
 
 
 def tables(sweep: Sweep) -> list[Table]:
     """The standings over all settings, then by each axis."""
-    order = overall(sweep)
+    order = sweep.leaders
     rows = [
         [
-            each.estimator,
+            str(each.choice),
             _out_of(each),
             "-" if each.share is None else f"{each.share:.0%}",
             str(each.alone),
@@ -48,28 +43,33 @@ def tables(sweep: Sweep) -> list[Table]:
         ]
         for each in order
     ]
-    result = [Table(["estimator", "best in settings", "share", "alone", f"median {sweep.figure}"], rows)]
+    result = [Table([sweep.rank, "best in settings", "share", "alone", f"median {sweep.judged_by}"], rows)]
     for axis in dict.fromkeys(each.axis for each in sweep.summary if each.axis):
-        cells = {(each.estimator, each.value): _out_of(each) for each in sweep.summary if each.axis == axis}
+        cells = {(each.choice, each.value): _out_of(each) for each in sweep.summary if each.axis == axis}
         values = list(dict.fromkeys(value for _, value in cells))
-        rows = [[each.estimator, *(cells[each.estimator, value] for value in values)] for each in order]
+        rows = [[str(each.choice), *(cells[each.choice, value] for value in values)] for each in order]
         result.append(Table([f"best, by {axis}", *map(str, values)], rows))
     return result
 
 
 def notes(sweep: Sweep) -> list[str]:
     lines = [
-        f"Best is the {FIGURES[sweep.command][sweep.figure]} {sweep.figure} over all prompts. A setting is "
-        "one value of every key but the estimator.",
+        *sweep.notes,
+        f"Best is the {FIGURES[sweep.command][sweep.judged_by]} {sweep.judged_by} over all prompts. "
+        f"A setting is one value of every key but {sweep.rank}.",
         "Figures that differ by rounding, or by under two standard errors where sampled, tie. A tie counts "
         "for each, but not under 'alone'.",
     ]
     if unranked := sweep.computed + sweep.reused - sum(map(len, sweep.values.values())):
-        why = "it is undefined" + ", or the solver found no rest," * (sweep.command == "fixed-point")
-        lines.append(f"{sweep.figure} ranks nothing in {unranked:,} of the cells, as {why} there.")
+        why = (
+            "it is undefined, or the solver found no rest,"
+            if sweep.command == "fixed-point"
+            else "it is undefined"
+        )
+        lines.append(f"{sweep.judged_by} ranks nothing in {unranked:,} of the cells, as {why} there.")
     if sweep.failed:
         lines.append("A failed cell has one row, with its error. The next run tries it again.")
-    return [*lines, *sweep.notes]
+    return lines
 
 
 def failures(sweep: Sweep) -> list[str]:
@@ -80,26 +80,39 @@ def failures(sweep: Sweep) -> list[str]:
     ]
 
 
-def print_sweep(sweep: Sweep) -> None:
-    terminal.say(heading(sweep), "bold")
-    for table in tables(sweep):
-        if len(table.header) <= 1 + _SHOWN_VALUES:
-            terminal.say()
-            terminal.show(table)
-    terminal.say()
+def sweep_summary(sweep: Sweep) -> Summary:
     errors = failures(sweep)
-    more = [f"{len(errors) - _SHOWN_ERRORS:,} more errors are in sweep.csv."] * (len(errors) > _SHOWN_ERRORS)
-    terminal.bullets([*notes(sweep), *errors[:_SHOWN_ERRORS], *more])
+    if len(errors) > _SHOWN_ERRORS:
+        errors[_SHOWN_ERRORS:] = [f"{len(errors) - _SHOWN_ERRORS:,} more errors are in sweep.csv."]
+    shown = [table for table in tables(sweep) if len(table.header) <= 1 + _SHOWN_VALUES]
+    return Summary(heading(sweep), shown, [*notes(sweep), *errors])
 
 
 def _summary_rows(sweep: Sweep) -> list[dict[str, Any]]:
-    return [{"figure": sweep.figure, **asdict(each), "share": each.share} for each in sweep.summary]
+    return [
+        {"figure": sweep.judged_by, **asdict(each), "share": each.share, "rank": sweep.rank}
+        for each in sweep.summary
+    ]
 
 
 def as_json(sweep: Sweep) -> str:
-    facts = ("command", "figure", "complete", "cells", "computed", "reused", "failed", "changed", "notes")
+    facts = (
+        "command",
+        "complete",
+        "cells",
+        "computed",
+        "reused",
+        "failed",
+        "changed",
+        "notes",
+        "rank",
+        "unequal_cost",
+    )
     return to_json(
-        **{name: getattr(sweep, name) for name in facts}, summary=_summary_rows(sweep), rows=sweep.rows
+        **{name: getattr(sweep, name) for name in facts},
+        figure=sweep.judged_by,
+        summary=_summary_rows(sweep),
+        rows=sweep.rows,
     )
 
 
@@ -108,6 +121,10 @@ def _table_rows(sweep: Sweep) -> list[Mapping[str, Any]]:
     rows = [flatten(row) for row in sweep.rows]
     columns = dict.fromkeys(key for row in rows for key in row if key != "error")
     return [columns | rows[0], *rows[1:]]
+
+
+def sweep_frame(sweep: Sweep) -> Any:
+    return data_frame(_table_rows(sweep))
 
 
 def remove_reports(folder: Path) -> None:
@@ -119,17 +136,16 @@ def remove_reports(folder: Path) -> None:
 def write_reports(sweep: Sweep, folder: Path) -> tuple[Path, ...]:
     from rl4llm.report.page import write_page
     from rl4llm.report.style import inline_svg, save
-    from rl4llm.sweep.figure import sweep_figure
 
     table, summary, data, picture, page = (folder / name for name in _REPORTS)
     write_csv(table, _table_rows(sweep))
     write_csv(summary, _summary_rows(sweep))
     write_text(data, as_json(sweep))
-    save(drawing := sweep_figure(sweep, overall(sweep)), picture)
+    save(drawing := sweep.figure(), picture)
     write_page(
         page,
         "sweep.html",
-        title=f"How often each estimator is best by {sweep.figure}",
+        title=f"How often each {sweep.rank} is best by {sweep.judged_by}",
         heading=heading(sweep),
         tables=tables(sweep),
         notes=notes(sweep),
