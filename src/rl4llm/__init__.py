@@ -17,7 +17,9 @@ from rl4llm.exact.engine import moments
 from rl4llm.methods import train
 from rl4llm.metrics import prefix_values, true_gradient
 from rl4llm.tasks.catalogue import make_task
-from rl4llm.tasks.custom import custom_task, finite_state_task
+from rl4llm.tasks.custom import custom_task
+from rl4llm.tasks.finite_state import finite_state_task
+from rl4llm.tasks.multi_turn import multi_turn_task
 from rl4llm.toy_language import default_testbed, eos_testbed
 
 __version__ = "0.1.0"
@@ -41,6 +43,7 @@ __all__ = [
     "make_task",
     "metrics",
     "moments",
+    "multi_turn_task",
     "optimal_logprobs",
     "optimal_policy",
     "prefix_values",

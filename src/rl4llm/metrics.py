@@ -14,6 +14,7 @@ from rl4llm.core.arrays import Array, PerEdge, PerEnding, PerNode, PerState, dot
 from rl4llm.core.optimum import optimal_policy, response_logprobs
 from rl4llm.core.policy import Policy
 from rl4llm.core.rollouts import listing
+from rl4llm.core.tally import tallied
 from rl4llm.core.task import Task
 from rl4llm.errors import UsageError, number, whole
 
@@ -36,6 +37,7 @@ PolicyLike: TypeAlias = Policy | Array | None
 def _per_response(task: Task, policy: PolicyLike) -> Array | None:
     if policy is None or isinstance(policy, Policy) or np.ndim(policy) != 2:
         return None
+    task.language.check_plain()
     if policy.shape != (task.n_prompts, task.language.n_responses):
         raise UsageError(f"log-probabilities of shape {policy.shape} are not one per prompt and response")
     return policy
@@ -58,16 +60,17 @@ def _ending_chances(task: Task, policy: PolicyLike) -> PerEnding:
 def expected_reward(task: Task, policy: PolicyLike = None) -> Array:
     """E[r]."""
     reward = dots(_ending_chances(task, policy), task.over_outcomes(task.outcomes))
-    return reward if task.edge_rewards is None else reward + dots(_flows(task, policy), task.edge_rewards)
+    along = task.mean_edge_rewards
+    return reward if along is None else reward + dots(_flows(task, policy), along)
 
 
 def mean_length(task: Task, policy: PolicyLike = None) -> Array:
-    """In tokens, the end token included."""
+    """In the policy's own tokens, the end token included."""
     return _ending_chances(task, policy) @ task.language.ending_lengths
 
 
 def entropy(task: Task, policy: PolicyLike = None) -> Array:
-    """Of the whole response, in nats."""
+    """Of all that the policy writes, in nats. The environment's chances add nothing."""
     if (logprobs := _per_response(task, policy)) is not None:
         return -dots(np.exp(logprobs), logprobs)
     return -dots(_flows(task, policy), task.policy(policy).logprobs)
@@ -92,7 +95,7 @@ def kl_to_ref(task: Task, policy: PolicyLike) -> Array:
 
 
 def kl_to_optimal(task: Task, policy: PolicyLike, beta: float) -> Array:
-    """KL(π ‖ π*), with π* ∝ π_ref · exp(r/β)."""
+    """KL(π ‖ π*), with π* that of `optimal_policy`."""
     return kl(task, policy, optimal_policy(task, beta))
 
 
@@ -101,6 +104,8 @@ def reward_distribution(task: Task, policy: PolicyLike = None) -> tuple[Array, A
     if task.edge_rewards is None:
         chances = _ending_chances(task, policy)[..., None] * (1.0 if task.chances is None else task.chances)
         return task.outcomes.reshape(task.n_prompts, -1), chances.reshape(task.n_prompts, -1)
+    if (tally := tallied(task)) is not None:
+        return reward_distribution(tally.task, tally.policy(task.policy(policy)))
     every = listing(task, outcomes=True)
     return every.rewards, every.probs(task.policy(policy))
 
@@ -108,7 +113,9 @@ def reward_distribution(task: Task, policy: PolicyLike = None) -> tuple[Array, A
 def pass_at_k(task: Task, policy: PolicyLike, k: int) -> Array:
     """The chance that at least one of k responses is right, for rewards of 0 or 1 before any shift."""
     task = task.unshifted or task
-    if task.edge_rewards is not None or not np.isin(task.outcomes, (0, 1)).all():
+    tally = None if task.edge_rewards is None else tallied(task)
+    at_end = task if tally is None else tally.task
+    if at_end.edge_rewards is not None or not np.isin(at_end.outcomes, (0, 1)).all():
         raise UsageError(f"pass@k needs rewards of 0 or 1, and {task.name} has others: use expected_reward")
     with np.errstate(divide="ignore"):
         return -np.expm1(whole("k", k, 1) * np.log1p(-expected_reward(task, policy).clip(0, 1)))
@@ -127,14 +134,15 @@ def no_signal_rate(task: Task, policy: PolicyLike, group_size: int) -> Array:
 
 def node_values(task: Task, policy: Policy) -> PerNode:
     """The expected reward still to come at each state and ending."""
-    paid = None if task.edge_rewards is None else row_sums(policy.probs * task.edge_rewards)
+    along = task.mean_edge_rewards
+    paid = None if along is None else row_sums(policy.probs * along)
     return passes.backward(task.language, policy.probs, task.over_outcomes(task.outcomes), paid)
 
 
 def action_values(task: Task, values: PerNode) -> PerEdge:
     """Q(state, token), from `node_values`."""
     ahead = passes.on_edges(task.language, values)
-    return ahead if task.edge_rewards is None else ahead + task.edge_rewards
+    return ahead if task.mean_edge_rewards is None else ahead + task.mean_edge_rewards
 
 
 def prefix_values(task: Task, policy: Policy | Array | None = None) -> PerState:
@@ -149,7 +157,7 @@ def true_gradient(
     policy, language = task.policy(policy), task.language
     reach = passes.forward(language, policy.probs)
     parts = [passes.gradient(language, policy, reach, task.over_outcomes(task.outcomes))]
-    along = [] if task.edge_rewards is None else [task.edge_rewards]
+    along = [] if task.mean_edge_rewards is None else [task.mean_edge_rewards]
     if number("beta", beta, 0):
         along.append(-beta * (policy.logprobs - task.reference.logprobs))
     if number("entropy_bonus", entropy_bonus):

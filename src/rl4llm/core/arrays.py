@@ -1,7 +1,8 @@
 """Array shapes, named the same way everywhere.
 
-An *edge* is a (state, token) pair. An *ending* is an edge that finishes the response. A *node* is a
-state or an ending.
+An *edge* is a (state, token) pair. A *move* is an edge with one of the *branches* that the environment can
+take after it; without chance the two are the same. An *ending* is a move that finishes the response. A
+*node* is a state or an ending.
 """
 
 from typing import Any, TypeAlias
@@ -11,6 +12,7 @@ from jaxtyping import Float
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 PerEdge: TypeAlias = Float[np.ndarray, "prompt state token"]
+PerMove: TypeAlias = Float[np.ndarray, "prompt state _move"]
 PerState: TypeAlias = Float[np.ndarray, "prompt state"]
 PerEnding: TypeAlias = Float[np.ndarray, "prompt ending"]
 PerNode: TypeAlias = Float[np.ndarray, "prompt node"]
@@ -36,6 +38,12 @@ def row_sums(values: Array) -> Array:
 def dots(left: Array, right: Array) -> Array:
     """One inner product per entry of the first axis."""
     return np.vecdot(left.reshape(len(left), -1), right.reshape(len(right), -1))
+
+
+def thresholds(probs: Array) -> Array:
+    """A uniform draw's choice is the number of these at or below it. What has chance 0 is never drawn."""
+    cumulative = probs.cumsum(-1)
+    return cumulative[..., :-1] / cumulative[..., -1:]
 
 
 def log_softmax(logits: Array) -> Array:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rl4llm.core import passes
-from rl4llm.core.arrays import LOG_ZERO, Array, PerEdge, log_softmax
+from rl4llm.core.arrays import LOG_ZERO, Array, PerEdge, log_softmax, row_sums
 from rl4llm.core.policy import Policy
 from rl4llm.core.rollouts import listing
 from rl4llm.core.task import Task
@@ -28,12 +28,15 @@ class Optimum(NamedTuple):
 
 def response_logprobs(task: Task, policy: Policy | Array | None = None) -> Array:
     """log π(y) for every response of `task.responses()`, (prompt, response)."""
+    task.language.check_plain()
     return listing(task).gather(task.policy(policy).logprobs).sum(-1)
 
 
 def _tilted(task: Task, beta: float) -> tuple[PerEdge, Array]:
     """π*'s logits and log Z, by one backward pass."""
     beta = number("beta", beta, SMALLEST_BETA)
+    if task.language.chances is not None or task.hidden_prompt:
+        return _soft_bellman(task, beta)
     logits = task.reference.logprobs
     if task.edge_rewards is not None:
         logits = logits + task.edge_rewards / beta
@@ -44,9 +47,49 @@ def _tilted(task: Task, beta: float) -> tuple[PerEdge, Array]:
     return logits + passes.on_edges(task.language, values), values[:, 0] + best[:, 0] / beta
 
 
+def _soft_bellman(task: Task, beta: float) -> tuple[PerEdge, Array]:
+    """π*'s logits and V(start)/β where the policy cannot choose what happens:
+
+        Q(s, a) = E[r + V(s′) | s, a],   V(s) = β·log Σ_a π_ref(a | s)·exp(Q(s, a)/β).
+
+    The mean over the environment stands outside the exponential. Inside it, π* would count on being lucky.
+    Under a hidden prompt that mean is also over the prompts, given the history.
+    """
+    language, reference, final = task.language, task.reference.logprobs, task.over_outcomes(task.outcomes)
+    best, belief = final.max(), _belief(task) if task.hidden_prompt else None
+    values = np.concatenate([np.zeros(reference.shape[:2]), final - best], axis=1)
+    logits, prompts = np.empty(reference.shape), np.arange(task.n_prompts)[:, None, None]
+    for layer in reversed(language.layers):
+        worth = values[prompts, language.successors[:, layer]]
+        if task.edge_rewards is not None:
+            worth = worth + task.edge_rewards[:, layer]
+        if language.chances is not None:
+            worth = row_sums((worth * language.chances[:, layer]).reshape(*logits[:, layer].shape, -1))
+        if belief is not None:
+            worth = (belief[:, layer, None] * worth).sum(0, keepdims=True)
+        top = np.where(reference[:, layer] > LOG_ZERO / 2, worth, -np.inf).max(-1, keepdims=True)
+        logits[:, layer] = reference[:, layer] + np.minimum(worth - top, 0.0) / beta
+        values[:, layer] = top[..., 0] + beta * np.logaddexp.reduce(logits[:, layer], axis=-1)
+    return logits, (values[:, 0] + best) / beta
+
+
+def _belief(task: Task) -> Array:
+    """The chance of each prompt given a state. A state holds the whole history, so no policy changes it."""
+    language = task.language
+    with np.errstate(divide="ignore", invalid="ignore"):
+        logs = passes.log_forward(language, np.zeros(task.reference.probs.shape))[:, : language.n_states]
+        logs += np.log(task.prompt_weights)[:, None]
+        return np.nan_to_num(np.exp(logs - np.logaddexp.reduce(logs, axis=0)))
+
+
 def optimal_policy(task: Task, beta: float) -> Policy:
-    """π* ∝ π_ref·exp(r/β), which maximises E[r] − β·KL(π ‖ π_ref), as a table. Works at any length."""
-    return Policy.from_logprobs(log_softmax(_tilted(task, beta)[0]))
+    """π*, which maximises E[r] − β·KL(π ‖ π_ref), as a table. Works at any length.
+
+    Without chance along the way π* ∝ π_ref·exp(r/β). With it, π* is the best that the policy can do while the
+    environment's chances stay as they are. Under a hidden prompt it is one policy, the best on average.
+    """
+    logprobs = log_softmax(_tilted(task, beta)[0])
+    return task.reference.with_params(logprobs[:1]) if task.hidden_prompt else Policy.from_logprobs(logprobs)
 
 
 def optimal_logprobs(task: Task, beta: float) -> Optimum:

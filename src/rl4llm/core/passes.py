@@ -1,5 +1,6 @@
 """Forward and backward passes over a language's graph: what replaces a sum over responses.
 
+Weights are given per edge or per move, and the passes multiply them by the environment's chances.
 Short languages take one NumPy step per position. Long ones use the compiled twins in `kernels`.
 """
 
@@ -8,7 +9,7 @@ from functools import partial
 
 import numpy as np
 
-from rl4llm.core.arrays import Array, PerEdge, PerEnding, PerNode, PerState, row_sums
+from rl4llm.core.arrays import Array, PerEdge, PerEnding, PerMove, PerNode, PerState, row_sums
 from rl4llm.core.language import Language
 from rl4llm.core.policy import Policy
 
@@ -22,11 +23,18 @@ def _kernel(language: Language, name: str) -> Callable[..., None] | None:
         return None
     from rl4llm.core import kernels
 
-    return partial(getattr(kernels, name), kernels.tokens_of(language.vocab), language.successors)
+    return partial(
+        getattr(kernels, name), kernels.tokens_of(language.vocab * language.branches), language.successors
+    )
+
+
+def _fused(language: Language, name: str) -> Callable[..., None] | None:
+    """A twin that does the work of several passes at once, which needs one move for each token."""
+    return _kernel(language, name) if language.branches == 1 else None
 
 
 def _links(language: Language, n_prompts: int) -> Array:
-    """Each edge's successor as an index into flattened (prompt, node) values."""
+    """Each move's successor as an index into flattened (prompt, node) values."""
     return language.successors + language.n_nodes * np.arange(n_prompts)[:, None, None]
 
 
@@ -38,18 +46,23 @@ def _start(language: Language, terminal: PerEnding, source: PerState | None = No
     return nodes
 
 
-def on_edges(language: Language, nodes: PerNode) -> PerEdge:
-    """The value of the node that each edge leads to."""
+def on_moves(language: Language, nodes: PerNode) -> PerMove:
+    """The value of the node that each move leads to."""
     if len(language.successors) == 1:
         return nodes.take(language.successors[0], axis=1)
     return nodes.take(_links(language, len(nodes)))
 
 
+def on_edges(language: Language, nodes: PerNode) -> PerEdge:
+    """The expected value of the node that each edge leads to."""
+    return language.per_edge(on_moves(language, nodes))
+
+
 def backward(
-    language: Language, weights: PerEdge, terminal: PerEnding, source: PerState | None = None
+    language: Language, weights: PerMove, terminal: PerEnding, source: PerState | None = None
 ) -> PerNode:
-    """v(state) = source(state) + Σ_token weights · v(successor), with v = terminal on the endings."""
-    nodes = _start(language, terminal, source)
+    """v(state) = source(state) + Σ_move weights · v(successor), with v = terminal on the endings."""
+    nodes, weights = _start(language, terminal, source), language.with_chances(weights)
     if compiled := _kernel(language, "backward"):
         compiled(weights, nodes)
         return nodes
@@ -59,13 +72,17 @@ def backward(
     return nodes
 
 
-def forward(language: Language, weights: PerEdge, source: PerEdge | None = None) -> PerNode:
-    """v(node) = Σ over edges into it of weights · v(state) + source.
+def forward(language: Language, weights: PerMove, source: PerMove | None = None) -> PerNode:
+    """v(node) = Σ over moves into it of weights · v(state) + source.
 
     Without a source v(0) = 1, so probabilities give the chance of reaching each node. With one, v(0) = 0.
     """
     nodes = np.zeros((len(weights), language.n_nodes))
     nodes[:, 0] = source is None
+    weights, source = (
+        language.with_chances(weights),
+        None if source is None else language.with_chances(source),
+    )
     if compiled := _kernel(language, "forward"):
         compiled(weights, source, nodes)
         return nodes
@@ -78,19 +95,23 @@ def forward(language: Language, weights: PerEdge, source: PerEdge | None = None)
     return nodes
 
 
-def log_backward(language: Language, log_weights: PerEdge, terminal: PerEnding) -> PerNode:
+def _with_log_chances(language: Language, log_weights: PerMove) -> PerMove:
+    return log_weights if language.chances is None else language.per_move(log_weights) + language.log_chances
+
+
+def log_backward(language: Language, log_weights: PerMove, terminal: PerEnding) -> PerNode:
     """`backward` in log space."""
-    nodes = _start(language, terminal)
+    nodes, log_weights = _start(language, terminal), _with_log_chances(language, log_weights)
     links = _links(language, len(nodes))
     for layer in reversed(language.layers):
         nodes[:, layer] = np.logaddexp.reduce(log_weights[:, layer] + nodes.take(links[:, layer]), axis=-1)
     return nodes
 
 
-def log_forward(language: Language, log_weights: PerEdge) -> PerNode:
+def log_forward(language: Language, log_weights: PerMove) -> PerNode:
     """`forward` in log space: finite where the chance of reaching a node underflows."""
     nodes = np.full((len(log_weights), language.n_nodes), -np.inf)
-    nodes[:, 0] = 0.0
+    nodes[:, 0], log_weights = 0.0, _with_log_chances(language, log_weights)
     links = _links(language, len(nodes))
     for layer in language.layers:
         arriving = nodes[:, layer, None] + log_weights[:, layer]
@@ -107,7 +128,7 @@ def gradient(language: Language, policy: Policy, reach: PerNode, terminal: PerEn
     """∇ E[terminal] in the logits."""
     # A constant has no gradient. Taking off the usual value keeps the gradient of a near-certain reward.
     usual = terminal[np.arange(len(terminal)), reach[:, language.n_states :].argmax(-1), None]
-    if compiled := _kernel(language, "gradient"):
+    if compiled := _fused(language, "gradient"):
         nodes, result = np.empty(reach.shape), np.empty(policy.probs.shape)
         np.subtract(terminal, usual, out=nodes[:, language.n_states :])
         compiled(policy.probs, reach, nodes, result)
@@ -118,7 +139,7 @@ def gradient(language: Language, policy: Policy, reach: PerNode, terminal: PerEn
 
 def score_energy(language: Language, policy: Policy, reach: PerNode) -> PerEnding:
     """E[‖∇ log π(y)‖² · 1(y has this ending)]."""
-    if compiled := _kernel(language, "score_energy"):
+    if compiled := _fused(language, "score_energy"):
         nodes = np.zeros(reach.shape)
         compiled(policy.probs, reach, nodes)
     else:
@@ -128,7 +149,7 @@ def score_energy(language: Language, policy: Policy, reach: PerNode) -> PerEndin
 
 def derivative(language: Language, policy: Policy, reach: PerNode, direction: PerEdge) -> PerEnding:
     """How fast the chance of each ending changes as the logits move along `direction`."""
-    if compiled := _kernel(language, "derivative"):
+    if compiled := _fused(language, "derivative"):
         nodes = np.zeros(reach.shape)
         compiled(policy.probs, reach, direction, nodes)
     else:

@@ -13,18 +13,19 @@ from rl4llm.errors import UsageError, number, whole
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Task:
-    """Build one with `make_task`, `custom_task` or `finite_state_task`.
+    """Build one with `make_task`, `custom_task`, `finite_state_task` or `multi_turn_task`.
 
     A response's reward is the sum of `edge_rewards` along it, plus one outcome drawn where it ends.
 
     Attributes:
         outcomes: the rewards paid at the end, (prompt, ending, outcome).
         chances: the probability of each outcome; None when there is one.
-        edge_rewards: rewards along the way, (prompt, state, token), or None.
+        edge_rewards: rewards along the way, (prompt, state, move), or None.
         parts: several rewards that sum to `outcomes`, (prompt, ending, outcome, part), or None.
         frequencies: how often each prompt is trained on, 0 for one that is held out; None when equal.
         unshifted: this task before `shifted`, or None.
         gold: the task with the true reward, where this one's is a proxy; otherwise None.
+        hidden_prompt: whether the prompt is the environment's secret, which no policy can see.
     """
 
     name: str
@@ -37,6 +38,7 @@ class Task:
     frequencies: Array | None = None
     unshifted: "Task | None" = None
     gold: "Task | None" = None
+    hidden_prompt: bool = False
 
     def __repr__(self) -> str:
         return f"Task({self.name!r}, {self.n_prompts} prompts, {self.language!r})"
@@ -50,6 +52,11 @@ class Task:
         """The share of training that each prompt gets."""
         weights = np.ones(self.n_prompts) if self.frequencies is None else self.frequencies
         return weights / weights.sum()
+
+    @cached_property
+    def mean_edge_rewards(self) -> PerEdge | None:
+        """What each token is expected to be paid along the way."""
+        return None if self.edge_rewards is None else self.language.per_edge(self.edge_rewards)
 
     @property
     def ref_logits(self) -> PerEdge:
@@ -102,7 +109,7 @@ class Task:
         if not edge_rewards.any():
             return self
         own = 0.0 if self.edge_rewards is None else self.edge_rewards
-        return replace(self, edge_rewards=own + edge_rewards)
+        return replace(self, edge_rewards=own + self.language.per_move(edge_rewards))
 
     def holding_out(self, *prompts: int) -> "Task":
         """The task with these prompts measured but never trained on."""

@@ -121,6 +121,6 @@ def _from_file(spec: str, options: dict[str, Any]) -> Task:
     if not isinstance(task, Task):
         raise UsageError(
             f"{spec} gives a {type(task).__name__}, not a task: "
-            "build one with rl4llm.custom_task or rl4llm.finite_state_task"
+            "build one with rl4llm.custom_task, finite_state_task or multi_turn_task"
         )
     return task
