@@ -27,7 +27,9 @@ STUMBLE = (0.8, 0.2)
 
 def guess(*, vocab: int = 3, length: int = 3, targets: Sequence[int] | None = None) -> Task:
     """Guess a hidden token. A miss costs 0.125 and is told, truly with chance 0.8, if it was too low."""
-    secrets = checked_targets(targets, range(whole("--vocab", vocab, 2, 1000)), content_tokens(vocab, length, eos=False))
+    secrets = checked_targets(
+        targets, range(whole("--vocab", vocab, 2, 1000)), content_tokens(vocab, length, eos=False)
+    )
     weights = 2 + np.arange(vocab).cumsum()[::-1]
 
     def respond(prompt: int, history: History) -> Outcomes:
@@ -72,7 +74,14 @@ def tool(*, length: int = 3) -> Task:
 
     turns = whole("--length", length, 1)
     return multi_turn_task(
-        respond, vocab=3, turn_length=2, turns=turns, prompts=len(SKILLS), end_of_turn=CALL, reference=reference, name="tool"
+        respond,
+        vocab=3,
+        turn_length=2,
+        turns=turns,
+        prompts=len(SKILLS),
+        end_of_turn=CALL,
+        reference=reference,
+        name="tool",
     )
 
 
@@ -85,7 +94,9 @@ def trail(
     0.125, and the second ends the episode. The policy sees the sign, the rope and its stumbles. Prompt x
     steps right with chance 4^(−(x+1)/length), so pass rates hardly change with the horizon.
     """
-    goals = checked_targets(targets, (0, 1, 2), content_tokens(vocab, whole("--length", length, 2), eos=False)).tolist()
+    goals = checked_targets(
+        targets, (0, 1, 2), content_tokens(vocab, whole("--length", length, 2), eos=False)
+    ).tolist()
 
     def onward(chance: float, rope: bool, stumbles: int, reward: float, last: bool) -> Outcomes:
         if last or stumbles == 2:

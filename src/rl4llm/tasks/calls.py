@@ -47,9 +47,12 @@ class Checked(Generic[T]):
         self.role, self.function, self.read = role, function, read
         self._made: list[tuple[tuple[Any, ...], T]] = []
         self._count = 0
+        self._built_in = getattr(function, "__module__", None) == "rl4llm.tasks.agents"
 
     def __call__(self, *args: Any) -> T:
         result = self._once(args)
+        if self._built_in:
+            return result
         self._count += 1
         if self._count <= _REPEATED and not _same(self._once(args), result):
             raise self._random(args)

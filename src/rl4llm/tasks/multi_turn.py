@@ -120,7 +120,7 @@ class _Dialogue(Rules):
             if not 0 <= token < self.vocab:
                 raise BadResult(
                     f"replied with token {token}, outside the vocabulary: "
- f"use 0 to {self.vocab - 1}, or raise vocab"
+                    f"use 0 to {self.vocab - 1}, or raise vocab"
                 )
         return tokens
 
@@ -153,18 +153,17 @@ class _Dialogue(Rules):
         if edges > MAX_LOGITS:
             raise TooLargeError(
                 f"one softmax per history would need more than {MAX_LOGITS:,} logits, the limit: "
- "use fewer turns, tokens or replies, or finite_state_task, whose step can list outcomes too"
+                "use fewer turns, tokens or replies, or finite_state_task, whose step can list outcomes too"
             )
 
     def forecast(self) -> None:
-        """Refuse a tree far past the limit without listing it, from a sample of each layer's states."""
+        """Refuse a tree past the limit without listing it: a sample of each layer gives the next's size."""
         self.check_size(self.length * self.vocab * self.prompts)
         rng, most = np.random.default_rng(0), max(2048 // self.vocab, 16)
         layer, each, states = [(prompt, self.start) for prompt in range(self.prompts)], 1.0, 0.0
         for position in range(self.length):
             states += each * len(layer)
-            # The margin is far wider than the sample's error. A tree within it is refused as it is listed.
-            self.check_size(states * self.vocab / 2)
+            self.check_size(states * self.vocab)
             if len(layer) > most:
                 each *= len(layer) / most
                 layer = [layer[index] for index in rng.choice(len(layer), most, replace=False)]
