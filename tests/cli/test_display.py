@@ -24,7 +24,7 @@ def test_plain_lines_start_after_two_seconds_and_are_sparse():
         age(10)
         display.look()
         display.look()
-    assert stream.getvalue() == "outer: 25%, about 30 s left; inner: 10 s so far\n"
+    assert stream.getvalue() == "outer: 25%, about 30 s left > inner\n"
     assert not progress.under_way()
 
 

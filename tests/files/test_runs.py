@@ -122,7 +122,7 @@ def described(arrays, **changes):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda arrays: described(arrays, format=2), "upgrade rl4llm"),
+        (lambda arrays: described(arrays, format=3), "upgrade rl4llm"),
         (lambda arrays: described(arrays, runs=[]), "damaged"),
         (lambda arrays: described(arrays, steps="many"), "damaged"),
         (lambda arrays: {"0.params": arrays["0.params"] * np.nan}, "damaged"),

@@ -13,8 +13,8 @@ from rl4llm.methods.catalogue import METHODS
 from rl4llm.methods.cohort import Cohort
 from rl4llm.methods.compiled import CompiledCohort
 from rl4llm.methods.lookup import recipe
-from rl4llm.methods.loop import sampled_step
 from rl4llm.methods.method import Context
+from rl4llm.methods.trainer import train_on
 
 SAMPLED = [*CATALOGUE, *(name for name in METHODS if name != "exact")]
 PIECES = [
@@ -66,7 +66,7 @@ def test_step_by_step(spec, task):
         cohort.params += noise
     for step in range(6):
         for method, cohort, own in zip(methods, cohorts, streams, strict=True):
-            sampled_step(method, cohort, own, step, 0.05)
+            train_on(method, cohort, method.collect(cohort, own, step), 0.05)
         np.testing.assert_allclose(cohorts[1].params, cohorts[0].params, rtol=0, atol=1e-8)
         cohorts[0].params = cohorts[1].params.copy()
     assert np.abs(cohorts[1].params - task.reference.params - noise).max() > 0.05
@@ -77,7 +77,7 @@ def test_the_catalogue_takes_no_pass_one_seed_at_a_time(spec):
     task = task_named("eos")
     method, cohort = recipe(spec).build(Context(task, [0], 4), {}, {}), CompiledCohort(task, 1)
     cohort.policies = lambda: pytest.fail("the slow path was taken")
-    sampled_step(method, cohort, [np.random.default_rng(0)], 0, 0.05)
+    train_on(method, cohort, method.collect(cohort, [np.random.default_rng(0)], 0), 0.05)
     assert (cohort.params != task.reference.params).any()
 
 

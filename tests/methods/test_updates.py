@@ -1,11 +1,16 @@
 """Sampled updates against their exact means and variances."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from rl4llm import make_task
+from rl4llm.core.policy import Policies
+from rl4llm.core.sampler import Sampler
 from rl4llm.estimators.catalogue import CATALOGUE
 from rl4llm.exact.engine import moments
+from rl4llm.methods.behaviour import Behaviour
 from rl4llm.methods.catalogue import METHODS
 from rl4llm.methods.compiled import CompiledCohort
 from rl4llm.methods.lookup import recipe
@@ -25,6 +30,7 @@ class Still:
         self.cohort = CompiledCohort(task, SEEDS)
         self.cohort.params += np.random.default_rng(1).normal(0, 0.5, task.reference.params.shape)
         self.policy = task.reference.with_params(self.cohort.params[0])
+        self.at = Policies.fresh(self.policy, task.reference)
         self.streams = [np.random.default_rng(seed) for seed in range(SEEDS)]
 
     def collect(self):
@@ -96,9 +102,9 @@ def test_a_methods_update_has_its_expected_mean_and_variance(spec, task):
     still = Still(spec, make_task(task, **SMALL))
     if critic := getattr(still.method, "critic", None):
         critic.values += np.random.default_rng(2).random(critic.values.shape[1:]) / 2
-    gradients, mean = still.gradients(), still.method.expected(still.policy, still.policy)
+    gradients, mean = still.gradients(), still.method.expected(still.at)
     assert_mean(gradients, mean)
-    if (variance := still.method.variance(0, still.policy)) is not None:
+    if (variance := still.method.variance(0, still.at)) is not None:
         assert_variance(gradients, mean, variance)
 
 
@@ -109,7 +115,7 @@ def test_a_later_epoch_has_the_off_policy_mean(spec):
     collected, moved = still.fresh(), CompiledCohort(still.task, SEEDS)
     moved.params[:] = still.cohort.params + np.random.default_rng(3).normal(0, 0.3, still.policy.params.shape)
     still.cohort, current = moved, still.task.reference.with_params(moved.params[0])
-    assert_mean(still.gradients(collected), still.method.expected(current, still.policy))
+    assert_mean(still.gradients(collected), still.method.expected(replace(still.at, current=current)))
 
 
 @pytest.mark.parametrize("spec", ["running-mean", "actor-critic(lam=0.6)"])
@@ -119,13 +125,47 @@ def test_a_critic_learns_what_it_is_expected_to(spec):
     for still in (sampled, expected):
         still.method.critic.values += start
     sampled.method.learn(sampled.collect())
-    expected.method.learn_expected(expected.policy)
+    expected.method.learn_expected(expected.at)
     assert_mean(sampled.method.critic.values - start, expected.method.critic.values[0] - start)
 
 
 def test_sampled_variance_is_unbiased_and_knows_its_error():
     still = Still("rloo", make_task("eos", **SMALL))
     variance, stderr = sampled_variance(still.method, still.cohort, 0)
-    exact = still.method.variance(0, still.policy)
+    exact = still.method.variance(0, still.at)
     assert (np.abs(variance.mean(0) - exact) < 4 * variance.std(0) / np.sqrt(SEEDS)).all()
     np.testing.assert_allclose(np.sqrt((stderr**2).mean(0)), variance.std(0), rtol=0.2)
+
+
+@pytest.mark.parametrize(
+    ("spec", "lag", "sampler"),
+    [
+        ("rloo(beta=0)", 1, Sampler()),
+        ("rloo(ratio=sequence)", 1, Sampler(0.7)),
+        ("grpo(kl=k3-ratio-loss)", 1, Sampler(noise=0.5, seed=4)),
+        ("grpo(beta=0, correction=truncated)", 0, Sampler(1.4, noise=0.5)),
+        ("grpo(beta=0, correction=masked)", 1, Sampler(top_k=2)),
+        ("gspo(beta=0)", 1, Sampler(noise=0.1)),
+        ("dapo-dynamic(beta=0)", 1, Sampler(1.5)),
+        ("value-baseline(entropy_bonus=0.2, ratio=token)", 1, Sampler(0.7)),
+        ("ppo", 1, Sampler(0.8)),
+        ("dpo(online=true)", 1, Sampler(0.6)),
+        ("rejection-sampling(online=true)", 1, Sampler(0.6)),
+    ],
+)
+def test_an_update_off_policy_has_the_engines_mean_and_variance(spec, lag, sampler):
+    still = Still(spec, make_task("eos", **SMALL))
+    behaviour, task = Behaviour(lag, sampler, still.method.corrects), still.task
+    behaviour.follow(still.cohort)
+    still.cohort.params += np.random.default_rng(3).normal(0, 0.3, still.policy.params.shape)
+    behaviour.follow(still.cohort)
+    current = task.reference.with_params(still.cohort.params[0])
+    lagged = still.policy if lag else current
+    at = Policies(current, current if "correction" in spec else lagged, sampler(lagged), task.reference)
+    gradients, mean = still.gradients(), still.method.expected(at)
+    assert_mean(gradients, mean)
+    if spec != "ppo" and hasattr(still.method, "estimator"):
+        exact = moments(task, still.method.estimator, group_size=SIZE, at=at, route="exact")
+        np.testing.assert_allclose(mean, exact.mean, atol=1e-12)
+        assert_variance(gradients, mean, exact.variance)
+        np.testing.assert_allclose(still.method.variance(0, still.cohort.views()[0]), exact.variance)

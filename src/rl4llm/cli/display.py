@@ -3,7 +3,7 @@
 import shutil
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import TextIO
 
@@ -20,11 +20,17 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
 
 
-def describe(work: Work) -> str:
-    name = "".join(character for character in work.description if character.isprintable())
-    if (left := work.seconds_left) is None:
-        return f"{name}: {duration(work.seconds)} so far"
-    return f"{name}: {work.share:.0%}, about {duration(left)} left"
+def describe(blocks: Sequence[Work]) -> str:
+    """The time left of each block that knows it; if none does, the time so far."""
+    parts = [
+        work.description
+        if (left := work.seconds_left) is None
+        else f"{work.description}: {work.share:.0%}, about {duration(left)} left"
+        for work in blocks
+    ]
+    line = "".join(character for character in " > ".join(parts) if character.isprintable())
+    known = any(work.seconds_left is not None for work in blocks)
+    return line if known else f"{line}: {duration(blocks[0].seconds)} so far"
 
 
 class Display:
@@ -46,7 +52,7 @@ class Display:
             if blocks[0].seconds < self._due:
                 return
             # An inner block that comes and goes at once would only flicker.
-            line = "; ".join(describe(work) for work in blocks if work.seconds >= QUIET / 2)
+            line = describe([work for work in blocks if work.seconds >= QUIET / 2])
             if self._stream.isatty():
                 self._draw(line[: shutil.get_terminal_size().columns - 1])
             else:

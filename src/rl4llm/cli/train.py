@@ -1,26 +1,30 @@
 """`rl4llm train`."""
 
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from rl4llm.cli.options import GROUPS, OUTPUT, Json, Out, announce, keywords, users_output_aside, with_options
-from rl4llm.core.disk import output_folder
+from rl4llm.cli.options import (
+    GROUPS,
+    OUTPUT,
+    Drawn,
+    Json,
+    announce,
+    keywords,
+    users_output_aside,
+    with_options,
+)
+from rl4llm.core.disk import names_a_figure, output_place
 from rl4llm.core.options import TRAINING
-from rl4llm.errors import whole
-from rl4llm.files.runs import save_training
+from rl4llm.core.progress import working
+from rl4llm.errors import Rl4llmError, UsageError, whole
+from rl4llm.files.runs import find_run, load_training, save_over, save_training
 from rl4llm.methods import Training
 from rl4llm.methods import train as train_methods
 from rl4llm.methods.loop import MAX_SEEDS
-from rl4llm.report import terminal
-from rl4llm.report.training import (
-    training_heading,
-    training_json,
-    training_notes,
-    training_table,
-    write_training_report,
-)
+from rl4llm.report.training import training_json, training_summary, write_training_report
 
 _TRAINING = Parameter(group=GROUPS[TRAINING])
 _OUTPUT = Parameter(group=OUTPUT)
@@ -34,7 +38,8 @@ def train(
     per_prompt: Annotated[bool, _OUTPUT, _SWITCH] = False,
     keep_policies: Annotated[bool, _OUTPUT, _SWITCH] = False,
     json: Json = False,
-    out: Out = None,
+    out: Drawn = None,
+    resume: Annotated[bool, _OUTPUT, _SWITCH] = False,
     **flags: Any,
 ) -> None:
     """Train from the reference policy, with exact figures along the way.
@@ -46,12 +51,16 @@ def train(
         seeds: How many runs of each method. Their seeds count up from --seed.
         per_prompt: Also show each prompt's figures.
         keep_policies: Save the policy at every record, not only the last.
+        resume: Go on with the unfinished run in --out. Repeat its command, and the result is the same.
     """
     count = whole("--seeds", seeds, 1, MAX_SEEDS)
-    folder = None if out is None else output_folder(out)
+    place = out and output_place(out)
+    if resume and (place is None or names_a_figure(place)):
+        raise UsageError("--resume goes on with the run in a folder: add the --out DIR that it was given")
+    keeper = _Keeper(place, resume) if place and not names_a_figure(place) else None
     partial: list[Training] = []
     try:
-        with users_output_aside():
+        with users_output_aside(), working("train"):
             options = keywords(flags)
             first = options.pop("seed", 0)
             training = train_methods(
@@ -59,24 +68,53 @@ def train(
                 seeds=range(first, first + count),
                 keep_policies=keep_policies,
                 rescue=partial.append,
+                save=keeper and keeper.try_to_save,
+                resume=keeper and keeper.found,
                 **options,
             )
     finally:
         if partial:
-            _report(partial[0], folder, json, per_prompt)
-    _report(training, folder, json, per_prompt)
+            _report(partial[0], keeper, place, json, per_prompt)
+    _report(training, keeper, place, json, per_prompt)
 
 
-def _report(training: Training, folder: Path | None, json: bool, per_prompt: bool) -> None:
-    # The run is saved first: a closed pipe or a second Ctrl-C then costs only what can be drawn again.
-    written = [] if folder is None else [save_training(training, folder)]
-    written += write_training_report(training, written[0]) if written else []
-    if json:
-        print(training_json(training))
-    else:
-        terminal.say(training_heading(training), "bold")
-        terminal.show(training_table(training, per_prompt=per_prompt))
-        terminal.say()
-        terminal.bullets(training_notes(training))
-    if written:
-        announce(written)
+class _Keeper:
+    """One training's file: a new one, or the one that is resumed."""
+
+    def __init__(self, folder: Path, resume: bool) -> None:
+        self.folder, self.path = folder, find_run(folder) if resume else None
+        self.found = load_training(self.path) if self.path else None
+        self.request, self.failed = self.found and self.found.request, False
+        if resume and (self.found is None or self.found.complete):
+            print(f"{folder} holds no unfinished run", file=sys.stderr)
+
+    def save(self, training: Training) -> Path:
+        if self.path and self.request == training.request:
+            return save_over(training, self.path)
+        self.path, self.request = save_training(training, self.folder), training.request
+        return self.path
+
+    def try_to_save(self, training: Training) -> None:
+        """A full disk is no reason to stop: the table can still be printed."""
+        try:
+            self.save(training)
+        except Rl4llmError as error:
+            if not self.failed:
+                print(f"{error}. Training goes on", file=sys.stderr)
+            self.failed = True
+
+
+def _report(
+    training: Training, keeper: _Keeper | None, place: Path | None, json: bool, per_prompt: bool
+) -> None:
+    try:
+        # The run is saved first: a second Ctrl-C then costs only what can be drawn again.
+        saved = keeper and keeper.save(training)
+    finally:
+        print(training_json(training)) if json else training_summary(training, per_prompt=per_prompt).show()
+    if saved:
+        announce([saved, *write_training_report(training, saved)])
+    elif place:
+        from rl4llm.report.style import save
+
+        announce([save(training.figure(), place)])

@@ -18,7 +18,7 @@ class Adam:
     second: Array | float = 0.0
     steps: int = 0
 
-    def step(self, params: Array, gradient: Array, learning_rate: float = LEARNING_RATE) -> Array:
+    def step(self, params: Array, gradient: Array, learning_rate: Array | float = LEARNING_RATE) -> Array:
         """The parameters after one update."""
         self.steps += 1
         self.first = BETA1 * self.first + (1 - BETA1) * gradient

@@ -1,18 +1,19 @@
 """Loading `file.py:name` or `pkg.module:name` from a user's code."""
 
 import argparse
+import hashlib
 import importlib.util
 import re
 import sys
 import traceback
 import types
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
 from rl4llm.core.neighbours import Neighbours, Place, module_file, without_private_names
-from rl4llm.core.spelling import name_of
+from rl4llm.core.spelling import name_of, parse_call
 from rl4llm.errors import UsageError, unknown
 
 _DOTTED = r"[^\W\d]\w*(\.[^\W\d]\w*)*"
@@ -74,6 +75,31 @@ def source_of(module: str) -> Path | None:
         found = (module_file(rest, Path(folder)) for folder in spec.submodule_search_locations or ())
         return next(filter(None, found), None)
     return Path(spec.origin) if spec and spec.origin and spec.origin.endswith(".py") else None
+
+
+def names_in(spelling: str) -> Iterator[str]:
+    """Each `file.py:name` or `pkg.module:name` in a spelling, its options included."""
+    try:
+        name, options = parse_call(spelling)
+    except UsageError:
+        return  # Whatever reads the spelling will say what is wrong with it.
+    if names_a_file(name) and ":" in name:
+        yield name
+    for value in options.values():
+        if isinstance(value, str):
+            yield from names_in(value)
+
+
+def digest_of(values: Iterable[object]) -> str:
+    """A hash of the files that any of these values name, with what they import from beside them."""
+    total = hashlib.sha256()
+    for name in (name for value in values if isinstance(value, str) for name in names_in(value)):
+        where = name.rpartition(":")[0]
+        own = Path(where).expanduser() if where.endswith(".py") else module_file(where, Path())
+        for path in Place.of(own).sources() if own else filter(None, [source_of(where)]):
+            with suppress(OSError):
+                total.update(hashlib.sha256(path.read_bytes()).digest())
+    return total.hexdigest()[:32]
 
 
 def _installed(name: str) -> types.ModuleType:

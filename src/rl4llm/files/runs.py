@@ -6,6 +6,7 @@ import re
 import zipfile
 import zlib
 from collections.abc import Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +15,14 @@ import numpy as np
 from rl4llm.core.arrays import Array
 from rl4llm.core.disk import output_folder, replacing
 from rl4llm.core.policy import Policy
+from rl4llm.core.sampler import Sampler
 from rl4llm.core.task import Task
 from rl4llm.errors import Rl4llmError, UsageError
 from rl4llm.methods.results import FIGURES, Run, Training, signature_of
 
 __all__ = ["load_training", "save_training"]
 
-FORMAT = 1
+FORMAT = 2
 _NAME = re.compile(r"run(?:-(\d+))?\.npz")
 _TRAINING_FIELDS = {
     "task": str, "signature": list, "steps": int, "group_size": int, "learning_rate": float, "decay": str,
@@ -30,6 +32,10 @@ _RUN_FIELDS = {
     "method": str, "kl": (str, type(None)), "beta": float, "epochs": int, "responses": int, "sampled": bool,
     "seeds": list,
 }  # fmt: skip
+# Format 2 adds these, the curve `rollouts`, and the state of an unfinished run.
+_TRAINING_FIELDS_2 = {"budget": (int, type(None)), "lag": int, "request": str}
+_RUN_FIELDS_2 = {"old": (str, type(None)), "origin": str}
+_SAMPLER_FIELDS = {"temperature": float, "top_k": (int, type(None)), "noise": float, "seed": int}
 _ALWAYS = {"reward", "entropy", "kl_to_ref", "length"}
 _DAMAGE = (
     ValueError,
@@ -45,10 +51,25 @@ _DAMAGE = (
 
 def save_training(training: Training, folder: str | Path) -> Path:
     """Write `run.npz` in the folder or, if that name is taken, `run-2.npz`, `run-3.npz` and so on."""
+    path = _claim(output_folder(folder))
+    try:
+        return save_over(training, path)
+    except BaseException:
+        path.unlink(missing_ok=True)
+        raise
+
+
+def save_over(training: Training, path: Path) -> Path:
+    """Replace a saved run by a later state of it, all at once or not at all."""
     description = {
         "format": FORMAT,
-        **{name: getattr(training, name) for name in _TRAINING_FIELDS},
-        "runs": [{name: getattr(run, name) for name in _RUN_FIELDS} for run in training.runs],
+        **{name: getattr(training, name) for name in _TRAINING_FIELDS | _TRAINING_FIELDS_2},
+        "sampler": asdict(training.sampler),
+        "runs": [
+            {name: getattr(run, name) for name in _RUN_FIELDS | _RUN_FIELDS_2}
+            | {"finished": run.state is None}
+            for run in training.runs
+        ],
     }
     first = training.runs[0]
     arrays: dict[str, Any] = {
@@ -58,14 +79,10 @@ def save_training(training: Training, folder: str | Path) -> Path:
     }
     for index, run in enumerate(training.runs):
         own = {"steps": run.steps, "params": run.params, **run.curves}
+        own |= {f"state.{name}": array for name, array in (run.state or {}).items()}
         arrays |= {f"{index}.{name}": array for name, array in own.items()}
-    path = _claim(output_folder(folder))
-    try:
-        with replacing(path) as temporary:
-            np.savez_compressed(temporary, **{key: a for key, a in arrays.items() if a is not None})
-    except BaseException:
-        path.unlink(missing_ok=True)
-        raise
+    with replacing(path) as temporary:
+        np.savez_compressed(temporary, **{key: a for key, a in arrays.items() if a is not None})
     return path
 
 
@@ -94,7 +111,10 @@ def find_run(path: str | Path) -> Path | None:
     """`path` if it is an .npz file, the newest run in it if it is a folder that holds one, or else None."""
     path = Path(path).expanduser()
     if path.is_dir():
-        runs = _numbered(path)
+        # An empty file is a name that was claimed by a writer which was then killed.
+        runs = {
+            number: file for number, file in _numbered(path).items() if file.is_file() and file.stat().st_size
+        }
         return runs[max(runs)] if runs else None
     return path if path.suffix == ".npz" and path.is_file() else None
 
@@ -118,14 +138,19 @@ def load_training(path: str | Path) -> Training:
 
 def _training(arrays: Mapping[str, Array], file: Path) -> Training:
     description = json.loads(arrays["description"].item())
-    if description["format"] != FORMAT:
+    if description["format"] not in (1, FORMAT):
         raise UsageError(
-            f"{file} has format {description['format']!r}, and this version reads format {FORMAT}: "
+            f"{file} has format {description['format']!r}, and this version reads up to format {FORMAT}: "
             "upgrade rl4llm"
         )
     reference = Policy(arrays["reference.params"], arrays.get("reference.rows"), arrays.get("reference.base"))
     fields = _typed(description, _TRAINING_FIELDS)
     runs = tuple(_run(arrays, index, own, reference) for index, own in enumerate(description["runs"]))
+    if description["format"] > 1:
+        fields |= _typed(description, _TRAINING_FIELDS_2)
+        fields["sampler"] = Sampler(**_typed(description["sampler"], _SAMPLER_FIELDS))
+        if not isinstance(json.loads(fields["request"]), dict):
+            raise TypeError("a request that is no mapping")
     if not runs or reference.logits.shape != tuple(fields["signature"][:3]):
         raise ValueError("no run, or a reference of another shape")
     fields["signature"] = tuple(map(float, fields["signature"]))
@@ -139,7 +164,10 @@ def _typed(description: Mapping[str, Any], kinds: Mapping[str, Any]) -> dict[str
 
 
 def _run(arrays: Mapping[str, Array], index: int, description: Mapping[str, Any], reference: Policy) -> Run:
-    fields = _typed(description, _RUN_FIELDS)
+    fields = _typed(description, _RUN_FIELDS | (_RUN_FIELDS_2 if "origin" in description else {}))
+    if not description.get("finished", True):
+        own = f"{index}.state."
+        fields["state"] = {name.removeprefix(own): arrays[name] for name in arrays if name.startswith(own)}
     seeds, weights = tuple(map(int, fields.pop("seeds"))), arrays["prompt_weights"]
     steps, params = arrays[f"{index}.steps"], arrays[f"{index}.params"]
     curves = {name: arrays[f"{index}.{name}"] for name in FIGURES if f"{index}.{name}" in arrays}

@@ -3,7 +3,7 @@
 import numpy as np
 
 from rl4llm.core.arrays import Array
-from rl4llm.core.policy import Policy
+from rl4llm.core.policy import Policies
 from rl4llm.errors import number
 from rl4llm.methods.cohort import Cohort, Streams, Update
 from rl4llm.methods.method import Context, Method
@@ -23,11 +23,17 @@ class ExactAscent(Method):
     def collect(self, cohort: Cohort, streams: Streams, step: int) -> None:
         """Nothing is drawn."""
 
+    def cost(self, collected: None, step: int) -> float:
+        return 0
+
+    def expected_cost(self, at: Policies) -> float:
+        return 0
+
     def weigh(self, cohort: Cohort, collected: None, fresh: bool) -> Update:
-        return Update(extra=np.stack([self.expected(policy, policy) for policy in cohort.policies()]))
+        return Update(extra=np.stack([self.expected(at) for at in cohort.views()]))
 
-    def expected(self, current: Policy, old: Policy) -> Array:
-        return true_gradient(self.task, current, beta=self.beta, entropy_bonus=self.entropy_bonus)
+    def expected(self, at: Policies) -> Array:
+        return true_gradient(self.task, at.current, beta=self.beta, entropy_bonus=self.entropy_bonus)
 
-    def variance(self, index: int, policy: Policy) -> Array:
+    def variance(self, index: int, at: Policies) -> Array:
         return np.zeros(self.task.n_prompts)

@@ -1,18 +1,20 @@
 """One policy per seed, trained in lock step. This is the NumPy version; `compiled` has its twin."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from rl4llm.core.adam import Adam
 from rl4llm.core.arrays import Array
-from rl4llm.core.policy import Policy
+from rl4llm.core.policy import Policies, Policy
 from rl4llm.core.rollouts import Rollouts, grad_log_likelihood, sample
 from rl4llm.core.task import Task
 from rl4llm.estimators.estimator import Estimator
 
 Streams = Sequence[np.random.Generator]
+# One policy for all seeds, or one for each.
+Source = Policy | tuple[Policy, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,12 +51,18 @@ def uniforms(streams: Streams, shape: tuple[int, ...]) -> Array:
 
 
 class Cohort:
-    """Every array has the seed as its first axis."""
+    """Every array has the seed as its first axis.
+
+    Attributes:
+        old, sampler: each seed's, for the coming step; None where that is the seed's own policy.
+    """
 
     def __init__(self, task: Task, size: int) -> None:
         self.task = task
         self.params = np.repeat(task.reference.params[None].astype(float), size, axis=0)
         self.adam, self.updates = Adam(), 0
+        self.old: tuple[Policy, ...] | None = None
+        self.sampler: tuple[Policy, ...] | None = None
 
     def __len__(self) -> int:
         return len(self.params)
@@ -62,6 +70,24 @@ class Cohort:
     def policies(self) -> list[Policy]:
         """Copies, which later updates leave alone."""
         return [self.task.reference.with_params(params) for params in self.params]
+
+    def views(self) -> list[Policies]:
+        """Each seed's policies for the coming step."""
+        current = self.policies()
+        each = zip(current, self.old or current, self.sampler or current, strict=True)
+        return [Policies(*own, self.task.reference) for own in each]
+
+    def state(self) -> dict[str, Array]:
+        """What `restore` takes."""
+        adam = {"first": np.asarray(self.adam.first), "second": np.asarray(self.adam.second)}
+        return {"params": self.params, "updates": np.array(self.updates), **adam}
+
+    def restore(self, state: Mapping[str, Array]) -> None:
+        self.params[...], self.updates = state["params"], int(state["updates"])
+        self.adam = Adam(state["first"], state["second"], self.updates)
+
+    def _each(self, source: Source | None) -> Sequence[Policy]:
+        return [source] * len(self) if isinstance(source, Policy) else source or self.policies()
 
     def evaluated(self, source: Policy) -> Policy:
         """A fixed policy, with its softmaxes taken by the same arithmetic as the seeds'."""
@@ -82,23 +108,23 @@ class Cohort:
         source: Policy | None = None,
         among: Array | None = None,
     ) -> Rollouts:
-        """Responses of shape (seed, prompt, *shape), from `source` or else from each seed's own policy.
+        """Responses of shape (seed, prompt, *shape), from `source` or else from each seed's sampler.
 
         `among` gives the places of the seeds that draw; by default all do.
         """
-        policies = self.policies() if source is None else [source] * len(self)
+        policies = self._each(source or self.sampler)
         prompts, seeds = self.prompts(shape), range(len(self)) if among is None else among
         return stacked([sample(self.task, policies[seed], prompts, streams[seed]) for seed in seeds])
 
-    def logprobs(self, rollouts: Rollouts, source: Policy | None = None) -> Array:
+    def logprobs(self, rollouts: Rollouts, source: Source | None = None) -> Array:
         """Of each token under `source` or else its seed's policy, and 0 on padding.
 
         Both take the same arithmetic, so π/π_ref starts at exactly 1: Adam would blow rounding error up to
         full-sized steps on a prompt that has had no reward yet.
         """
-        if source is not None:
+        if isinstance(source, Policy):
             return rollouts.gather(source.logprobs)
-        return np.stack([rollouts[i].gather(policy.logprobs) for i, policy in enumerate(self.policies())])
+        return np.stack([rollouts[i].gather(policy.logprobs) for i, policy in enumerate(self._each(source))])
 
     def gradients(self, update: Update) -> Array:
         """Each prompt's gradient, (seed, prompt, row, token)."""
@@ -110,6 +136,8 @@ class Cohort:
                 gradients[i] = policy.pullback(dlogits)
         return gradients if update.extra is None else gradients + update.extra
 
-    def ascend(self, update: Update, learning_rate: float) -> None:
+    def ascend(self, update: Update, learning_rate: Array | float) -> None:
+        """One Adam update, at one rate or at one for each seed."""
         gradient = self.task.reference.combine(self.gradients(update), self.task.prompt_weights)
-        self.params, self.updates = self.adam.step(self.params, gradient, learning_rate), self.updates + 1
+        rates = np.reshape(learning_rate, (-1,) + (1,) * (self.params.ndim - 1))
+        self.params, self.updates = self.adam.step(self.params, gradient, rates), self.updates + 1

@@ -4,7 +4,7 @@ A step visits few of a task's states, so a softmax is taken only where a respons
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ from rl4llm.core.policy import Policy
 from rl4llm.core.rollouts import Rollouts
 from rl4llm.core.task import Task
 from rl4llm.estimators.estimator import Estimator
-from rl4llm.methods.cohort import Cohort, Streams, Update, uniforms
+from rl4llm.methods.cohort import Cohort, Source, Streams, Update, uniforms
 
 # Momentum that has decayed below this moves nothing, and would soon be subnormal and slow.
 NEGLIGIBLE = 1e-200
@@ -76,12 +76,26 @@ class CompiledCohort(Cohort):
         self.tables = _tables(task.reference, self.params, task)
         self.first, self.second = np.zeros((2, size, self.params[0].size))
         self.sources: dict[Policy, Tables] = {}
+        self.passing: dict[tuple[Policy, ...], Tables] = {}
         # Whether every softmax was asked for since the last update, and so is worth keeping if it holds.
         self.whole = False
 
-    def _of(self, source: Policy | None) -> Tables:
+    def state(self) -> dict[str, Array]:
+        return super().state() | {"first": self.first, "second": self.second}
+
+    def restore(self, state: Mapping[str, Array]) -> None:
+        self.params[...], self.updates = state["params"], int(state["updates"])
+        self.first[...], self.second[...] = state["first"], state["second"]
+        self.tables.likeliest.fill(-1)
+
+    def _of(self, source: Source | None) -> Tables:
         if source is None:
             return self.tables
+        if isinstance(source, tuple):
+            if source not in self.passing:
+                params = np.array([policy.params for policy in source], float, order="C")
+                self.passing[source] = _tables(source[0], params, self.task)
+            return self.passing[source]
         if source not in self.sources:
             self.sources[source] = _tables(source, np.array(source.params[None], float, order="C"), self.task)
         return self.sources[source]
@@ -128,7 +142,7 @@ class CompiledCohort(Cohort):
         draws = uniforms(streams, (task.n_prompts, math.prod(shape), language.length))
         edges, mask = np.zeros(draws.shape, dtype=np.intp), np.zeros(draws.shape, dtype=bool)
         nodes = np.zeros(draws.shape[:-1], dtype=np.intp)
-        _walk(self._of(source), among, language.successors, draws, edges, mask, nodes)
+        _walk(self._of(source or self.sampler), among, language.successors, draws, edges, mask, nodes)
         prompts, outcomes = _blank(lead)
         endings = nodes.reshape(lead) - language.n_states
         if task.chances is not None:
@@ -136,7 +150,7 @@ class CompiledCohort(Cohort):
             outcomes = (upto[..., :-1] / upto[..., -1:] <= uniforms(streams, (*lead[1:], 1))).sum(-1)
         return Rollouts(task, prompts, edges.reshape(*lead, -1), mask.reshape(*lead, -1), endings, outcomes)
 
-    def logprobs(self, rollouts: Rollouts, source: Policy | None = None) -> Array:
+    def logprobs(self, rollouts: Rollouts, source: Source | None = None) -> Array:
         edges, mask = _flat(rollouts.edges), _flat(rollouts.mask)
         result = np.zeros(edges.shape)
         _gather(self._of(source), edges, mask, result)
@@ -149,15 +163,17 @@ class CompiledCohort(Cohort):
         _gradients(self.tables, *self._weighted(update), _slots(task.reference, task, shared=False), flat)
         return gradients if update.extra is None else gradients + update.extra
 
-    def ascend(self, update: Update, learning_rate: float) -> None:
+    def ascend(self, update: Update, learning_rate: Array | float) -> None:
         task, extra = self.task, np.empty((0, 0))
         if update.extra is not None:
             extra = task.reference.combine(update.extra, task.prompt_weights).reshape(len(self), -1)
         edges, weights = self._weighted(update)
         weights *= task.prompt_weights[:, None]
         self.updates += 1
-        rate, unbias = learning_rate / (1 - BETA1**self.updates), 1 / (1 - BETA2**self.updates)
-        _ascend(self.tables, edges, weights, extra, rate, unbias, self.first, self.second, self.whole)
+        rates = np.full(len(self), learning_rate / (1 - BETA1**self.updates))
+        unbias = 1 / (1 - BETA2**self.updates)
+        self.passing.clear()
+        _ascend(self.tables, edges, weights, extra, rates, unbias, self.first, self.second, self.whole)
         self.whole = False
 
     def _weighted(self, update: Update) -> tuple[Array, Array]:
@@ -307,7 +323,7 @@ def _ascend(
     edges: Array,
     weights: Array,
     extra: Array,
-    rate: float,
+    rates: Array,
     unbias: float,
     first: Array,
     second: Array,
@@ -324,7 +340,7 @@ def _ascend(
         _add_scores(tables, seed, edges, weights, slots, gradient)
         if len(extra):
             flat += extra[seed]
-        _adam(rate, unbias, flat, first[seed], second[seed], tables.params[seed].reshape(-1))
+        _adam(rates[seed], unbias, flat, first[seed], second[seed], tables.params[seed].reshape(-1))
         for cell in range(len(slots) * keep):
             slot, changed = _index(slots[cell]), False
             for token in range(len(tables.tokens)):

@@ -21,6 +21,8 @@ from rl4llm.metrics import expected_reward
 class Critic(ABC):
     """Values start at 0 and are updated after they are used, so they never depend on what they judge."""
 
+    values: Array
+
     @abstractmethod
     def at(self, rollouts: Rollouts) -> Array:
         """`Batch.values` for rollouts of shape (seed, prompt, group, member)."""

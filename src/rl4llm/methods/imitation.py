@@ -9,7 +9,7 @@ from rl4llm import metrics
 from rl4llm.core import passes
 from rl4llm.core.arrays import Array, PerEdge, dots
 from rl4llm.core.optimum import optimal_policy
-from rl4llm.core.policy import Policy
+from rl4llm.core.policy import Policies, Policy
 from rl4llm.core.task import Task
 from rl4llm.errors import flag, number, whole
 from rl4llm.estimators.advantages import Reward
@@ -64,18 +64,19 @@ class OffPolicyDistillation(Method):
     def _flows(self, policy: Policy) -> PerEdge:
         return passes.flows(self.task.language, policy, passes.forward(self.task.language, policy.probs))
 
-    def imitated(self, old: Policy) -> PerEdge:
+    def imitated(self, sampler: Policy) -> PerEdge:
         """The chance that a response is trained on and uses each edge."""
         return self._taught
 
-    def expected(self, current: Policy, old: Policy) -> Array:
-        return current.pullback(current.score(self.imitated(old)))
+    def expected(self, at: Policies) -> Array:
+        return at.current.pullback(at.current.score(self.imitated(at.sampler)))
 
-    def variance(self, index: int, policy: Policy) -> Array | None:
+    def variance(self, index: int, at: Policies) -> Array | None:
+        policy = at.current
         if policy.rows is not None:
             return None
         # A response meets a state once, and each state has logits of its own: the cross terms vanish.
-        flows = self.imitated(policy)
+        flows = self.imitated(at.sampler)
         mean = policy.score(flows)
         return np.maximum(dots(flows, policy.score_norms) - dots(mean, mean), 0.0) / self.responses
 
@@ -116,8 +117,8 @@ class RejectionSampling(OffPolicyDistillation):
         share = np.exp(-shortfall / self.temperature - metrics.kl_to_ref(task, tilted))
         return share[:, None, None] * self._flows(tilted)
 
-    def imitated(self, old: Policy) -> PerEdge:
-        return self._kept(replace(self.task, reference=old)) if self.online else self._taught
+    def imitated(self, sampler: Policy) -> PerEdge:
+        return self._kept(replace(self.task, reference=sampler)) if self.online else self._taught
 
 
 def _best_reward(task: Task) -> Array:

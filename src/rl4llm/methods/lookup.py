@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from rl4llm.core.options import MAX_EPOCHS
 from rl4llm.core.spelling import canonical, parse_call
 from rl4llm.core.usercode import load_object, names_a_file
 from rl4llm.errors import UsageError, unknown, whole
@@ -15,8 +16,6 @@ from rl4llm.estimators.lookup import PIECES, EstimatorLike, estimators
 from rl4llm.methods.catalogue import DEFAULT_KL, METHODS, Entry
 from rl4llm.methods.method import Context, Method
 from rl4llm.methods.policy_gradient import PolicyGradient
-
-MAX_EPOCHS = 1000
 
 
 @dataclass(frozen=True)
@@ -95,10 +94,6 @@ def check_options(recipes: list[Recipe], settings: Mapping[str, Any], pieces: Ma
             raise UsageError(
                 f"--{option.replace('_', '-')} has no effect on {' or '.join(names)}: leave it out"
             )
-    if pieces.get("correction") not in (None, "none"):
-        raise UsageError(
-            "--correction has no effect, as training samples from the old policy itself: use --ratio"
-        )
     for name in names:
         if names.count(name) > 1:
             raise UsageError(f"{name} is given twice: keep one, or give each its own name or options")

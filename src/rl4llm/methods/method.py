@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from rl4llm.core.arrays import Array
-from rl4llm.core.policy import Policy
+from rl4llm.core.policy import Policies
 from rl4llm.core.task import Task
 from rl4llm.methods.cohort import Cohort, Streams, Update
 
@@ -31,6 +31,10 @@ class Method(ABC):
         beta: that of the π* which the method is meant to reach; 0 if it has no KL term.
         kl: the name of its KL term, if it has an explicit one.
         responses: how many it draws per prompt and step.
+        rollouts: how many of those it is charged for, if it draws none again; `redraws` says if it may.
+        online: whether it draws from its own policy, so that a lag or a sampler matters.
+        corrects: whether it weighs the old policy against the sampler.
+        memory: the arrays that it changes in place as it learns.
     """
 
     samples: ClassVar[bool] = True
@@ -40,6 +44,19 @@ class Method(ABC):
         self.epochs = context.epochs or epochs
         self.kl: str | None = None
         self.responses = context.group_size
+        self.online, self.redraws, self.corrects = False, False, False
+        self.memory: dict[str, Array] = {}
+
+    @property
+    def rollouts(self) -> int:
+        return self.responses
+
+    def cost(self, collected: Any, step: int) -> Array | float:
+        """The rollouts that were drawn for a step, per seed and prompt."""
+        return self.rollouts
+
+    def expected_cost(self, at: Policies) -> Array | float:
+        return self.rollouts
 
     @abstractmethod
     def collect(self, cohort: Cohort, streams: Streams, step: int) -> Any:
@@ -53,12 +70,12 @@ class Method(ABC):
         """Update any baseline or critic."""
 
     @abstractmethod
-    def expected(self, current: Policy, old: Policy) -> Array:
-        """The exact mean of each prompt's update, (prompt, row, token), for responses collected at `old`."""
+    def expected(self, at: Policies) -> Array:
+        """The exact mean of each prompt's update, (prompt, row, token), for responses from `at.sampler`."""
 
-    def learn_expected(self, old: Policy) -> None:  # noqa: B027
+    def learn_expected(self, at: Policies) -> None:  # noqa: B027
         """The exact mean of what `learn` does."""
 
-    def variance(self, index: int, policy: Policy) -> Array | None:
+    def variance(self, index: int, at: Policies) -> Array | None:
         """The exact variance of one group's gradient on each prompt, or None if it has to be sampled."""
         return None

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from rl4llm.core.arrays import Array, row_sums
-from rl4llm.core.policy import Policies, Policy
+from rl4llm.core.arrays import Array, divide, row_sums
+from rl4llm.core.policy import Policies
 from rl4llm.core.rollouts import Rollouts
 from rl4llm.core.task import Task
 from rl4llm.errors import UsageError
@@ -21,6 +21,7 @@ from rl4llm.exact.results import NoRoute
 from rl4llm.methods.cohort import Cohort, Streams, Update, fields_of, uniforms
 from rl4llm.methods.critics import Critic
 from rl4llm.methods.method import Context, Method
+from rl4llm.metrics import no_signal_rate
 
 # Dynamic sampling gives up on a group after this many draws, and the group then adds nothing.
 MAX_DRAWS = 64
@@ -63,12 +64,14 @@ class Experience:
     """Rollouts of shape (seed, prompt, group, member), their batch, and the policies that drew them.
 
     `others` is the rest of the batch, where normalisers span one; it has a prompt axis of 1.
+    `draws` is how many times each prompt's group was drawn, (seed, prompt).
     """
 
     rollouts: Rollouts
     batch: Batch
-    policies: list[Policy]
+    policies: list[Policies]
     others: "Experience | None" = None
+    draws: Array | int = 1
 
 
 class PolicyGradient(Method):
@@ -102,7 +105,9 @@ class PolicyGradient(Method):
                 "an infinite batch cannot be sampled: give --groups-per-batch a number, or add --expected"
             )
         self.responses *= 1 + self.n_others
-        self.no_route: set[int] = set()
+        self.online, self.redraws, self.corrects = True, estimator.dynamic, estimator.correction is not None
+        self.no_route = np.zeros(len(context.seeds), dtype=bool)
+        self.memory = {"no_route": self.no_route} | ({"critic": critic.values} if critic else {})
 
         at_start = Policies.fresh(self.task.reference, self.task.reference)
         self.rewards_only = Bound(Estimator(Reward()), self.task, at_start)
@@ -111,6 +116,21 @@ class PolicyGradient(Method):
         self.tables = [name for name in _TABLES if name in named] + ["values"] * (bound.values is not None)
         self.moves_unsampled = bound.state_weights is not None
         self.twins: dict[Cohort, Callable[[Rollouts], Array] | None] = {}
+
+    @property
+    def rollouts(self) -> int:
+        """The rest of a batch stands for groups that a trainer would also train on, and is not charged."""
+        return self.context.group_size
+
+    def cost(self, collected: Experience, step: int) -> Array | float:
+        return self.rollouts + self.context.group_size * (collected.draws - 1)
+
+    def expected_cost(self, at: Policies) -> Array | float:
+        if not self.redraws:
+            return self.rollouts
+        kept = 1 - no_signal_rate(self.task, at.sampler, self.context.group_size)
+        draws = np.where(kept > 0, divide(1.0, kept), MAX_DRAWS)
+        return self.rollouts + self.context.group_size * (draws - 1)
 
     def _twin(self, cohort: Cohort) -> Callable[[Rollouts], Array] | None:
         if cohort not in self.twins:
@@ -127,18 +147,20 @@ class PolicyGradient(Method):
         return self.moves_unsampled or bool(self._per_seed(cohort))
 
     def collect(self, cohort: Cohort, streams: Streams, step: int) -> Experience:
-        policies, others = cohort.policies() if self._reads_tables(cohort) else [], None
-        rollouts = self._groups(cohort, streams, 1)
+        policies, others = cohort.views() if self._reads_tables(cohort) else [], None
+        rollouts, times = self._groups(cohort, streams, 1)
         if self.n_others:
-            stock = self._groups(cohort, streams, self.n_others)
+            stock, _ = self._groups(cohort, streams, self.n_others)
             draws = uniforms(streams, (1, self.n_others))
             prompts = self.task.prompt_weights.cumsum()[:-1].searchsorted(draws, side="right")
             chosen = stock[np.arange(len(cohort))[:, None, None], prompts, np.arange(self.n_others)]
             others = Experience(chosen, self._batch(cohort, chosen), policies)
-        return Experience(rollouts, self._batch(cohort, rollouts), policies, others)
+        return Experience(rollouts, self._batch(cohort, rollouts), policies, others, times)
 
-    def _groups(self, cohort: Cohort, streams: Streams, count: int) -> Rollouts:
-        """That many per prompt. Under dynamic sampling, one whose rewards are all equal is drawn again."""
+    def _groups(self, cohort: Cohort, streams: Streams, count: int) -> tuple[Rollouts, Array | int]:
+        """That many per prompt, and how many were drawn for it: dynamic sampling draws a group again while
+        its rewards are all equal.
+        """
 
         def draw(among: Array | None = None) -> Rollouts:
             drawn = cohort.draw((count, self.context.group_size), streams, among=among)
@@ -146,12 +168,14 @@ class PolicyGradient(Method):
 
         rollouts = draw()
         if not self.estimator.dynamic:
-            return rollouts
+            return rollouts, count
         kept = Rollouts(self.task, *map(np.array, fields_of(rollouts)))
         flat = np.ptp(rollouts.rewards, axis=-1) == 0
+        times = np.ones(flat.shape, dtype=int)
         for _ in range(MAX_DRAWS - 1):
             if not flat.any():
                 break
+            times += flat
             # A seed that is done must not spend its stream while others catch up.
             waiting = np.flatnonzero(flat.any((1, 2)))
             again, places = draw(waiting), flat.nonzero()
@@ -159,24 +183,29 @@ class PolicyGradient(Method):
             for old, new in zip(fields_of(kept), fields_of(again), strict=True):
                 old[places] = new
             flat[places] = np.ptp(again.rewards, axis=-1) == 0
-        return kept
+        return kept, times.sum(-1)
 
     def _batch(self, cohort: Cohort, rollouts: Rollouts) -> Batch:
         """All that is known of the rollouts without a pass over a policy's whole table."""
         batch: Batch = _Drawn(**vars(self.rewards_only.batch(rollouts)), known_lengths=rollouts.lengths)
-        if self.reads_logprobs:
+        if self.reads_logprobs or cohort.sampler:
             reference = cohort.logprobs(rollouts, self.task.reference)
             batch = replace(batch, logprobs=cohort.logprobs(rollouts), ref_logprobs=reference)
+        if cohort.sampler:
+            old = cohort.logprobs(rollouts, cohort.old) if cohort.old else batch.logprobs
+            batch = replace(
+                batch, old_logprobs=old, sampler_logprobs=cohort.logprobs(rollouts, cohort.sampler)
+            )
         return replace(batch, values=self.critic.at(rollouts)) if self.critic else batch
 
     def weigh(self, cohort: Cohort, collected: Experience, fresh: bool) -> Update:
         rollouts, bounds = collected.rollouts, []
         if self._reads_tables(cohort):
             reference = cohort.evaluated(self.task.reference)
-            pairs = zip(collected.policies if fresh else cohort.policies(), collected.policies, strict=True)
-            bounds = [
-                Bound(self.estimator, self.task, Policies(new, old, old, reference)) for new, old in pairs
-            ]
+            views = collected.policies
+            if not fresh:
+                views = [replace(at, current=new) for at, new in zip(views, cohort.policies(), strict=True)]
+            bounds = [Bound(self.estimator, self.task, replace(at, reference=reference)) for at in views]
         batch = self._completed(cohort, collected, fresh, bounds)
         if collected.others:
             others = self._completed(cohort, collected.others, fresh, bounds)
@@ -196,7 +225,8 @@ class PolicyGradient(Method):
         """The batch under the policies as they now are, with what each seed's tables supply."""
         rollouts, batch = collected.rollouts, collected.batch
         if not fresh:
-            batch = replace(batch, logprobs=cohort.logprobs(rollouts), old_logprobs=batch.logprobs)
+            old = batch.logprobs if batch.old_logprobs is None else batch.old_logprobs
+            batch = replace(batch, logprobs=cohort.logprobs(rollouts), old_logprobs=old)
         gathered: dict[str, Any] = {
             name: np.stack([rollouts[i].gather(_TABLES[name](bound)) for i, bound in enumerate(bounds)])
             for name in self._per_seed(cohort)
@@ -209,15 +239,15 @@ class PolicyGradient(Method):
         if self.critic:
             self.critic.learn(collected.rollouts, self.estimator.penalised(collected.batch))
 
-    def _policies(self, current: Policy, old: Policy) -> Policies:
-        return Policies(current, old, old, self.task.reference)
+    def _policies(self, at: Policies) -> Policies:
+        return replace(at, reference=self.task.reference)
 
     def _frozen(self, index: int) -> Estimator:
         """The estimator with one seed's critic, as it now stands, built in."""
         return replace(self.estimator, advantage=self.critic.frozen(index)) if self.critic else self.estimator
 
-    def expected(self, current: Policy, old: Policy) -> Array:
-        bound = Bound(self._frozen(0), self.task, self._policies(current, old))
+    def expected(self, at: Policies) -> Array:
+        bound = Bound(self._frozen(0), self.task, self._policies(at))
         try:
             return expected_update(bound, self.context.group_size)
         except NoRoute as reason:
@@ -226,17 +256,17 @@ class PolicyGradient(Method):
                 "leave out --expected, or choose another --kl"
             ) from reason
 
-    def learn_expected(self, old: Policy) -> None:
+    def learn_expected(self, at: Policies) -> None:
         if self.critic:
-            penalised = Bound(self.estimator, self.task, self._policies(old, old)).penalised
-            self.critic.learn_expected(penalised, old, self.context.group_size)
+            penalised = Bound(self.estimator, self.task, self._policies(at)).penalised
+            self.critic.learn_expected(penalised, at.sampler, self.context.group_size)
 
-    def variance(self, index: int, policy: Policy) -> Array | None:
+    def variance(self, index: int, at: Policies) -> Array | None:
         # Summing over the rest of a batch can take seconds, which is too long for every seed and record.
-        if index not in self.no_route and not self.n_others:
-            at, size = self._policies(policy, policy), self.context.group_size
+        if not self.no_route[index] and not self.n_others:
+            at, size = self._policies(at), self.context.group_size
             try:
                 return moments(self.task, self._frozen(index), group_size=size, at=at, route="exact").variance
             except NoRoute:
-                self.no_route.add(index)
+                self.no_route[index] = True
         return None

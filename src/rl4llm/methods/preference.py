@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from rl4llm.core.arrays import Array
-from rl4llm.core.policy import Policy
+from rl4llm.core.policy import Policies
 from rl4llm.core.rollouts import Rollouts, grad_log_likelihood, listing
 from rl4llm.errors import TooLargeError, UsageError, flag, whole
 from rl4llm.methods.cohort import Cohort, Streams, Update, fields_of, uniforms
@@ -86,6 +86,11 @@ class Preference(Method):
         )
         return Pairs(Rollouts(self.task, *ordered), (np.arange(self.batch) < used) / self.batch)
 
+    def cost(self, collected: Pairs, step: int) -> float:
+        """A data set is paid for once."""
+        unseen = math.inf if self.pairs is None else max(self.pairs - step * self.batch, 0)
+        return 2 * min(self.batch, unseen)
+
     def _scores(self, rollouts: Rollouts, logprobs: Array, reference: Array) -> tuple[Array, Array | float]:
         """Each response's score, and its derivative in log π(y)."""
         if self.loss.per_token:
@@ -110,9 +115,10 @@ class Preference(Method):
         every = listing(self.task, outcomes=True)
         return every, [sigmoid(rewards[:, None] - rewards) for rewards in every.rewards]
 
-    def expected(self, current: Policy, old: Policy) -> Array:
+    def expected(self, at: Policies) -> Array:
+        current = at.current
         every, beats = self._every_pair
-        chances = every.probs(old if self.online else self.task.reference)
+        chances = every.probs(at.sampler if self.online else self.task.reference)
         logprobs = (every.gather(policy.logprobs) for policy in (current, self.task.reference))
         scores, derivative = self._scores(every, *logprobs)
         weights = np.empty(scores.shape)

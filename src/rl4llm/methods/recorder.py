@@ -31,7 +31,24 @@ class Recorder:
         self.optimal = optimal_policy(self.task, beta) if beta else None
         self.kept: tuple[list[_Record], list[Array]] = ([], [])
 
-    def record(self, cohort: Cohort, step: int) -> None:
+    @property
+    def last_step(self) -> int:
+        return self.kept[0][-1].step if self.kept[0] else -1
+
+    def restore(self, run: Run, count: int, params: Array) -> None:
+        """Take over a run's first records. `params` are those at the last of them."""
+        curves = dict(run.curves)
+        if self.variance:
+            curves.setdefault("variance_stderr", np.zeros(curves["variance"].shape))
+        self.kept = (
+            [
+                _Record(int(run.steps[at]), {name: own[:, at] for name, own in curves.items()})
+                for at in range(count)
+            ],
+            list(run.params.swapaxes(0, 1)[:count]) if self.keep_policies else [params],
+        )
+
+    def record(self, cohort: Cohort, step: int, rollouts: Array) -> None:
         if not np.isfinite(cohort.params.max(-1)).all():
             raise UsageError(f"{self.name} overflowed before step {step}: lower --learning-rate or --epochs")
         policies = [self.task.reference.with_params(params) for params in cohort.params]
@@ -40,8 +57,9 @@ class Recorder:
             [self._exact(policy) for policy in policies] if step else [self._exact(policies[0])] * len(cohort)
         )
         figures = {name: np.stack([own[name] for own in each]) for name in each[0]}
+        figures["rollouts"] = rollouts.copy()
         if self.variance:
-            figures["variance"], figures["variance_stderr"] = self._variance(cohort, policies, step)
+            figures["variance"], figures["variance_stderr"] = self._variance(cohort, step)
         records, params = self.kept
         # One assignment, so that Ctrl-C cannot part the figures from their policy.
         self.kept = (
@@ -63,8 +81,8 @@ class Recorder:
             figures["gold_reward"] = metrics.expected_reward(task.gold, policy)
         return figures
 
-    def _variance(self, cohort: Cohort, policies: list[Policy], step: int) -> tuple[Array, Array]:
-        exact = [self.method.variance(index, policy) for index, policy in enumerate(policies)]
+    def _variance(self, cohort: Cohort, step: int) -> tuple[Array, Array]:
+        exact = [self.method.variance(index, at) for index, at in enumerate(cohort.views())]
         shape = (len(cohort), self.task.n_prompts)
         sampled = any(own is None for own in exact)
         variance, stderr = sampled_variance(self.method, cohort, step) if sampled else np.zeros((2, *shape))

@@ -1,18 +1,23 @@
 """What training returns."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from rl4llm.core.arrays import Array
 from rl4llm.core.policy import Policy
+from rl4llm.core.sampler import Sampler
 from rl4llm.core.task import Task
 from rl4llm.errors import UsageError, unknown, whole
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 FIGURES = (
     "reward", "gold_reward", "entropy", "kl_to_ref", "kl_to_optimal", "length", "variance", "variance_stderr",
+    "rollouts",
 )  # fmt: skip
 
 
@@ -27,9 +32,13 @@ class Run:
         steps: the steps at which figures were recorded.
         curves: by name, (seed, record, prompt). All are exact for the policy at that step, except
             `variance` (of one group's gradient) where `variance_stderr` is there and above 0.
+            `rollouts` counts those drawn so far.
         responses: how many a step draws per prompt.
         reference: where training started.
         params: (seed, record, ...) the parameters at every record, or at the last alone.
+        old: the policy that a ratio rule compared with, "lagged" or "proximal"; None if it drew on policy.
+        state: what it takes to go on, if the run is unfinished.
+        origin: a digest of the user's files behind the method.
     """
 
     method: str
@@ -44,6 +53,9 @@ class Run:
     prompt_weights: Array
     reference: Policy
     params: Array
+    old: str | None = None
+    state: Mapping[str, Array] | None = None
+    origin: str = ""
 
     def __repr__(self) -> str:
         return f"Run({self.method!r}, {len(self.seeds)} seeds, {self.steps[-1]} steps)"
@@ -51,13 +63,15 @@ class Run:
     def curve(self, name: str, prompt: int | None = None) -> Array:
         """(seed, record), on one prompt or as the mean over prompts by their share of training.
 
-        The variance over all prompts is that of the mean of one group per prompt.
+        The variance over all prompts is that of the mean of one group per prompt, and rollouts add up.
         """
         if name not in self.curves:
             raise unknown(f"curve of {self.method},", name, self.curves)
         values, weights = self.curves[name], self.prompt_weights
         if prompt is not None:
             return values[..., whole("prompt", prompt, 0, len(weights) - 1)]
+        if name == "rollouts":
+            return values.sum(-1)
         if name == "variance_stderr":
             return np.sqrt(((values * weights**2) ** 2).sum(-1))
         return (values * (weights**2 if name == "variance" else weights)).sum(-1)
@@ -116,6 +130,8 @@ class Training:
         task: the task's name.
         signature: tells the task from others of that name; see `signature_of`.
         complete: False if it was cut short, by Ctrl-C or an error.
+        steps: with a `budget` of rollouts, the most that any method took.
+        request: all the options, as JSON, which a resumed training must repeat.
     """
 
     task: str
@@ -127,6 +143,32 @@ class Training:
     expected: bool
     runs: tuple[Run, ...]
     complete: bool = True
+    budget: int | None = None
+    lag: int = 0
+    sampler: Sampler = field(default_factory=Sampler)
+    request: str = field(default="{}", repr=False)
+
+    def __str__(self) -> str:
+        from rl4llm.report.training import training_summary
+
+        return str(training_summary(self))
+
+    def _repr_html_(self) -> str:
+        from rl4llm.report.training import training_summary
+
+        return training_summary(self).html()
+
+    def to_pandas(self) -> Any:
+        """A pandas.DataFrame with a row per method, seed, record and prompt."""
+        from rl4llm.report.summary import data_frame
+
+        return data_frame(self.rows(every_step=True))
+
+    def figure(self) -> "Figure":
+        """A new matplotlib figure of the curves."""
+        from rl4llm.report.training import training_figure
+
+        return training_figure(self)
 
     def __getitem__(self, method: str | int) -> Run:
         if isinstance(method, int):

@@ -1,15 +1,17 @@
 """Tables, sentences, JSON, the figure and the page of a training run."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from rl4llm.analyses.ranking import EQUAL_COST
 from rl4llm.core.disk import write_text
 from rl4llm.methods.recorder import variance_draws
 from rl4llm.methods.results import FIGURES, Run, Training
 from rl4llm.report.data import to_json, write_csv
+from rl4llm.report.summary import Summary
 from rl4llm.report.terminal import Table, figure
 
 if TYPE_CHECKING:
@@ -45,6 +47,8 @@ def _held_out(training: Training) -> list[int]:
 def _cell(run: Run, name: str, prompt: int | None) -> str:
     if name not in run.curves:
         return "-"
+    if name == "rollouts":
+        return f"{run.final(name, prompt):,.0f}"
     error = run.stderr(name, prompt) if name in _WITH_ERRORS else None
     if name == "variance" and "variance_stderr" in run.curves:
         error = run.stderr(name, prompt) or run.final("variance_stderr", prompt)
@@ -56,7 +60,10 @@ def training_table(training: Training, *, per_prompt: bool = False) -> Table:
     """Where each method ended. Held-out prompts always get rows of their own."""
     names, held_out, first = _present(training), _held_out(training), training.runs[0]
     prompts = [None, *(range(len(first.prompt_weights)) if per_prompt else held_out)]
-    columns = ["method", "KL term", *["prompt"] * (len(prompts) > 1), *["step"] * (not training.complete)]
+    columns = ["method", "KL term", *(["prompt"] if len(prompts) > 1 else [])]
+    if training.budget or not training.complete:
+        columns.append("step")
+    costs = ["rollouts"] if training.budget or _unequal_cost(training) else []
     rows = []
     for run in training.runs:
         for prompt in prompts:
@@ -68,20 +75,54 @@ def training_table(training: Training, *, per_prompt: bool = False) -> Table:
                 "step": str(run.steps[-1]),
             }
             rows.append(
-                [*(facts[column] for column in columns), *(_cell(run, name, prompt) for name in names)]
+                [
+                    *(facts[column] for column in columns),
+                    *(_cell(run, name, prompt) for name in names + costs),
+                ]
             )
-    return Table([*columns, *(LABELS[name][0] for name in names)], rows, range(len(columns)))
+    return Table([*columns, *(LABELS[name][0] for name in names), *costs], rows, range(len(columns)))
 
 
 def training_heading(training: Training) -> str:
     seeds = max(len(run.seeds) for run in training.runs)
     drawn = f"{seeds} seed{'s' * (seeds > 1)}" if any(run.sampled for run in training.runs) else "no sampling"
     decay = "constant" if training.decay == "none" else f"with {training.decay} decay"
-    steps = f"{training.steps:,} {'expected ' * training.expected}step{'s' * (training.steps > 1)}"
+    kind = "expected step" if training.expected else "step"
+    length = f"{training.steps:,} {kind}{'s' if training.steps > 1 else ''}"
+    if training.budget:
+        length = f"{training.budget:,} rollouts{' in expected steps' if training.expected else ''}"
+    parts = [f"Task {training.task}", length, f"groups of {training.group_size}", drawn]
+    parts.append(f"learning rate {training.learning_rate:g} {decay}")
+    if training.lag:
+        parts.append(f"samples {training.lag:,} step{'s' if training.lag > 1 else ''} old")
+    return ", ".join([*parts, *training.sampler.conditions])
+
+
+def _unequal_cost(training: Training) -> str | None:
+    """A sentence, if the methods that drew rollouts drew different numbers."""
+    spent = {run.method: run.final("rollouts") for run in training.runs if "rollouts" in run.curves}
+    spent = {method: count for method, count in spent.items() if count}
+    if training.budget or not training.complete or not spent:
+        return None
+    least, most = min(spent, key=spent.__getitem__), max(spent, key=spent.__getitem__)
+    if spent[most] <= EQUAL_COST * spent[least]:
+        return None
     return (
-        f"Task {training.task}, {steps}, "
-        f"groups of {training.group_size}, {drawn}, learning rate {training.learning_rate:g} {decay}"
+        f"This is at unequal cost: {most} drew {spent[most] / spent[least]:.3g} times the rollouts of "
+        f"{least}. --budget gives each the same number."
     )
+
+
+def _off_policy_notes(training: Training) -> Iterator[str]:
+    if not training.lag and training.sampler.faithful:
+        return
+    if unmoved := [run.method for run in training.runs if run.old is None]:
+        yield f"A lag or a sampler changes nothing for {', '.join(unmoved)}: the policy is never sampled."
+    if training.lag and (decoupled := [run.method for run in training.runs if run.old == "proximal"]):
+        yield (
+            f"For {', '.join(decoupled)}, the correction spans the lag too, and a ratio rule only the "
+            "updates on one batch."
+        )
 
 
 def _went_astray(run: Run) -> bool:
@@ -95,6 +136,9 @@ def training_notes(training: Training) -> list[str]:
     runs, notes = training.runs, []
     if not training.complete:
         notes.append("Training was cut short: each method is shown at its last recorded step.")
+    if unequal := _unequal_cost(training):
+        notes.append(unequal)
+    notes += _off_policy_notes(training)
     betas = {run.beta: [other.method for other in runs if other.beta == run.beta] for run in runs}
     for beta, methods in betas.items():
         scope = f"For {', '.join(methods)}, " if len(betas) > 1 else ""
@@ -127,6 +171,11 @@ def training_notes(training: Training) -> list[str]:
     return notes
 
 
+def training_summary(training: Training, *, per_prompt: bool = False) -> Summary:
+    table = training_table(training, per_prompt=per_prompt)
+    return Summary(training_heading(training), [table], training_notes(training))
+
+
 def training_json(training: Training) -> str:
     """`rows` has the medians over seeds at the end; `runs` has each seed's curves over all prompts."""
     rows, runs = [], []
@@ -140,8 +189,28 @@ def training_json(training: Training) -> str:
             rows.append(facts | place | finals | {"stderr": errors if len(run.seeds) > 1 else None})
         facts |= {name: getattr(run, name) for name in ("epochs", "responses", "sampled", "seeds", "steps")}
         runs.append(facts | {"curves": {name: run.curve(name) for name in names}})
-    settings = ("task", "steps", "group_size", "learning_rate", "decay", "expected", "complete")
-    return to_json(**{name: getattr(training, name) for name in settings}, rows=rows, runs=runs)
+    settings = (
+        "task",
+        "steps",
+        "group_size",
+        "learning_rate",
+        "decay",
+        "expected",
+        "complete",
+        "budget",
+        "lag",
+    )
+    sampler = training.sampler
+    return to_json(
+        **{name: getattr(training, name) for name in settings},
+        temperature=sampler.temperature,
+        top_k=sampler.top_k,
+        sampler_noise=sampler.noise,
+        sampler_seed=sampler.seed,
+        notes=training_notes(training),
+        rows=rows,
+        runs=runs,
+    )
 
 
 def training_figure(training: Training, names: Sequence[str] | None = None) -> "Figure":
@@ -172,6 +241,10 @@ def training_figure(training: Training, names: Sequence[str] | None = None) -> "
     return drawing
 
 
+def _price(training: Training) -> int:
+    return training.group_size * int(np.count_nonzero(training.runs[0].prompt_weights))
+
+
 def _panel(axes: Any, training: Training, name: str, prompt: int | None, styles: dict[str, Any]) -> None:
     bands = {run: run.band(name, prompt) for run in training.runs if name in run.curves}
     top = max(np.max(high, initial=0, where=np.isfinite(high)) for _, _, high in bands.values())
@@ -179,17 +252,19 @@ def _panel(axes: Any, training: Training, name: str, prompt: int | None, styles:
     for run, (low, median, high) in bands.items():
         if logarithmic and not high.any():
             continue
-        style = styles[run.method]
-        axes.fill_between(run.steps, low, high, color=style["color"], alpha=0.18, linewidth=0)
-        axes.plot(
-            run.steps, median, **style, markevery=max(1, len(run.steps) // 5), markersize=4, linewidth=1.3
-        )
+        style, along = styles[run.method], run.steps
+        if training.budget:
+            # A method that draws nothing is shown against what its steps would have bought.
+            along = run.band("rollouts")[1] if run.final("rollouts") else along * _price(training)
+        axes.fill_between(along, low, high, color=style["color"], alpha=0.18, linewidth=0)
+        axes.plot(along, median, **style, markevery=max(1, len(run.steps) // 5), markersize=4, linewidth=1.3)
     if logarithmic:
         axes.set_yscale("log")
         if axes.get_ylim()[0] < top / 10**_DECADES:
             axes.set_ylim(top / 10**_DECADES, 2 * top)
     axes.set(
-        xlabel="step", ylabel=LABELS[name][1] if prompt is None else f"reward on held-out prompt {prompt}"
+        xlabel="rollouts" if training.budget else "step",
+        ylabel=LABELS[name][1] if prompt is None else f"reward on held-out prompt {prompt}",
     )
 
 

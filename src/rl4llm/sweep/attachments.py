@@ -14,14 +14,11 @@ from pathlib import Path
 from typing import Any
 
 from rl4llm.core.neighbours import Place, module_file
-from rl4llm.core.spelling import parse_call
-from rl4llm.core.usercode import names_a_file, source_of
+from rl4llm.core.usercode import names_in, source_of
 from rl4llm.errors import TooLargeError, UsageError
 from rl4llm.files.runs import find_run, split_choice
 
 MAX_BYTES = 50_000_000
-# Elsewhere, text that ends in .py may be just text.
-_NAMES = ("task", "estimator", "advantage", "ratio", "correction")
 # `sys.modules` and `sys.path` are shared by a worker's threads.
 _IMPORTING = threading.Lock()
 
@@ -58,25 +55,11 @@ def attach(key: str, value: Any, folder: Path, data: Sequence[Path]) -> list[Att
         return []
     if key == "at":
         return [] if value.partition(":")[0] in ("reference", "optimal") else [_saved_run(value, folder)]
-    return [found for name in _named(value, own=key in _NAMES) if (found := _code(name, folder, data))]
-
-
-def _named(spelling: str, own: bool) -> Iterator[str]:
-    try:
-        name, options = parse_call(spelling)
-    except UsageError:
-        return  # Whatever reads the spelling will say what is wrong with it.
-    if names_a_file(name) and (own or ":" in name):
-        yield name
-    for value in options.values():
-        if isinstance(value, str):
-            yield from _named(value, own=False)
+    return [found for name in names_in(value) if (found := _code(name, folder, data))]
 
 
 def _code(name: str, folder: Path, data: Sequence[Path]) -> Attachment | None:
     written, _, attribute = name.rpartition(":")
-    if not written or name.endswith(".py"):
-        raise UsageError(f"{name!r} names no object: write it as file.py:name")
     if written.endswith(".py"):
         main: Path | None = locate(written, folder)
     else:
