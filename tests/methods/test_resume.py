@@ -18,11 +18,8 @@ SMALL = rl4llm.make_task("eos", vocab=3, length=3, targets=[0, 1])
 
 
 def assert_same(one, other):
-    assert (one.complete, one.steps, one.rows(every_step=True)) == (
-        True,
-        other.steps,
-        other.rows(every_step=True),
-    )
+    assert (one.complete, one.steps) == (True, other.steps)
+    np.testing.assert_equal(one.rows(every_step=True), other.rows(every_step=True))
     for first, second in zip(one.runs, other.runs, strict=True):
         np.testing.assert_array_equal(first.params, second.params)
 

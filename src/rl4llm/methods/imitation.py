@@ -17,7 +17,7 @@ from rl4llm.estimators.estimator import MAX_GROUPS_PER_BATCH, Estimator
 from rl4llm.estimators.kl import KL
 from rl4llm.estimators.stepwise import Gae
 from rl4llm.methods.cohort import Cohort, Streams, Update, uniforms
-from rl4llm.methods.method import Context, Method
+from rl4llm.methods.method import CANCELLED, Context, Method
 from rl4llm.methods.policy_gradient import PolicyGradient
 
 # Stands for β → 0, where π* is the reference held to its best responses.
@@ -78,7 +78,9 @@ class OffPolicyDistillation(Method):
         # A response meets a state once, and each state has logits of its own: the cross terms vanish.
         flows = self.imitated(at.sampler)
         mean = policy.score(flows)
-        return np.maximum(dots(flows, policy.score_norms) - dots(mean, mean), 0.0) / self.responses
+        second = dots(flows, policy.score_norms)
+        variance = second - dots(mean, mean)
+        return np.where(variance > CANCELLED * second, variance, 0.0) / self.responses
 
 
 class RejectionSampling(OffPolicyDistillation):

@@ -10,6 +10,9 @@ from rl4llm.core.policy import Policies
 from rl4llm.core.task import Task
 from rl4llm.methods.cohort import Cohort, Streams, Update
 
+# A difference below this share of its terms has under three digits left, and counts as 0.
+CANCELLED = 1e-12
+
 
 @dataclass(frozen=True, eq=False)
 class Context:

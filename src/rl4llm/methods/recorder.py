@@ -1,16 +1,18 @@
 """The figures along a run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from rl4llm import metrics
 from rl4llm.core.arrays import Array
+from rl4llm.core.divergence import divergence
 from rl4llm.core.optimum import optimal_policy
 from rl4llm.core.policy import Policy
+from rl4llm.core.task import Task
 from rl4llm.errors import UsageError
 from rl4llm.methods.cohort import Cohort
-from rl4llm.methods.method import Method
+from rl4llm.methods.method import CANCELLED, Method
 from rl4llm.methods.results import Run
 
 _MEASURING_STREAM = 1
@@ -70,15 +72,15 @@ class Recorder:
     def _exact(self, policy: Policy) -> dict[str, Array]:
         task = self.task
         figures = {
-            "reward": metrics.expected_reward(task, policy),
+            "reward": _reward(task, policy),
             "entropy": metrics.entropy(task, policy),
-            "kl_to_ref": metrics.kl_to_ref(task, policy),
+            "kl_to_ref": divergence(task.language, policy, task.reference),
             "length": metrics.mean_length(task, policy),
         }
         if self.optimal is not None:
-            figures["kl_to_optimal"] = metrics.kl(task, policy, self.optimal)
+            figures["kl_to_optimal"] = divergence(task.language, policy, self.optimal)
         if task.gold is not None:
-            figures["gold_reward"] = metrics.expected_reward(task.gold, policy)
+            figures["gold_reward"] = _reward(task.gold, policy)
         return figures
 
     def _variance(self, cohort: Cohort, step: int) -> tuple[Array, Array]:
@@ -112,6 +114,17 @@ class Recorder:
         )
 
 
+def _reward(task: Task, policy: Policy) -> Array:
+    """E[r], and 0 where rewards of both signs cancel down to their rounding."""
+    reward, along = metrics.expected_reward(task, policy), task.edge_rewards
+    if task.outcomes.min() >= 0 and (along is None or along.min() >= 0):
+        return reward
+    sizes = replace(
+        task, outcomes=np.abs(task.outcomes), edge_rewards=None if along is None else np.abs(along)
+    )
+    return np.where(np.abs(reward) > CANCELLED * metrics.expected_reward(sizes, policy), reward, 0.0)
+
+
 def variance_draws(responses: int) -> int:
     """How many gradients are drawn where their variance has no exact route. Large batches need fewer."""
     return 32 if responses <= 64 else 8
@@ -120,7 +133,8 @@ def variance_draws(responses: int) -> int:
 def sampled_variance(method: Method, cohort: Cohort, step: int) -> tuple[Array, Array]:
     """The variance of one group's gradient and its standard error, each (seed, prompt).
 
-    Half the squared distance between two independent gradients is unbiased for it, and needs no mean.
+    Half the squared distance between two independent gradients is unbiased for it, and needs no mean. Where
+    all the draws agree, as for a nearly certain policy, they say nothing of the error, which is then NaN.
     """
     draws = variance_draws(method.responses)
     streams = [np.random.default_rng([seed, _MEASURING_STREAM, step]) for seed in method.context.seeds]
@@ -131,4 +145,5 @@ def sampled_variance(method: Method, cohort: Cohort, step: int) -> tuple[Array, 
             for k in (0, 1)
         )
         halves[..., pair] = ((one - other) ** 2).sum((-2, -1)) / 2
-    return halves.mean(-1), halves.std(-1, ddof=1) / np.sqrt(halves.shape[-1])
+    stderr = halves.std(-1, ddof=1) / np.sqrt(halves.shape[-1])
+    return halves.mean(-1), np.where(stderr > 0, stderr, np.nan)

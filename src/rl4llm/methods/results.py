@@ -31,7 +31,7 @@ class Run:
         sampled: False where the updates were exact. There is then one run, whatever the seeds.
         steps: the steps at which figures were recorded.
         curves: by name, (seed, record, prompt). All are exact for the policy at that step, except
-            `variance` (of one group's gradient) where `variance_stderr` is there and above 0.
+            `variance` (of one group's gradient) where `variance_stderr` is there and not 0.
             `rollouts` counts those drawn so far.
         responses: how many a step draws per prompt.
         reference: where training started.
@@ -73,7 +73,8 @@ class Run:
         if name == "rollouts":
             return values.sum(-1)
         if name == "variance_stderr":
-            return np.sqrt(((values * weights**2) ** 2).sum(-1))
+            known = np.sqrt(np.nansum((values * weights**2) ** 2, axis=-1))
+            return np.where((known == 0) & np.isnan(values).any(-1), np.nan, known)
         return (values * (weights**2 if name == "variance" else weights)).sum(-1)
 
     def band(self, name: str, prompt: int | None = None) -> tuple[Array, Array, Array]:

@@ -52,8 +52,13 @@ def _cell(run: Run, name: str, prompt: int | None) -> str:
     error = run.stderr(name, prompt) if name in _WITH_ERRORS else None
     if name == "variance" and "variance_stderr" in run.curves:
         error = run.stderr(name, prompt) or run.final("variance_stderr", prompt)
-    value = run.final(name, prompt)
-    return figure(value, error or None) if np.isfinite(value) else "overflow"
+    if not np.isfinite(value := run.final(name, prompt)):
+        return "overflow"
+    if error and np.isnan(error):
+        return f"{figure(value)}±?"
+    # An offset must not push what training changed out of the digits shown.
+    offset = int(np.log10(abs(value))) if name == "reward" and abs(value) >= 100 else 0
+    return figure(value, error or None, min(3 + offset, 12))
 
 
 def training_table(training: Training, *, per_prompt: bool = False) -> Table:
@@ -164,6 +169,8 @@ def training_notes(training: Training) -> list[str]:
         ", then the median over seeds ± its standard error" if any(len(run.seeds) > 1 for run in runs) else ""
     )
     notes.append(f"Figures are exact for the final policy: the mean over {over}{spread}.")
+    if any(run.steps[-1] and not run.final("kl_to_optimal") for run in runs if "kl_to_optimal" in run.curves):
+        notes.append("A KL of 0 is one too small to tell from rounding.")
     noisy = [run for run in runs if "variance_stderr" in run.curves]
     for draws in sorted({variance_draws(run.responses) for run in noisy}):
         named = ", ".join(run.method for run in noisy if variance_draws(run.responses) == draws)
