@@ -7,10 +7,10 @@ from pathlib import Path
 
 from rl4llm.audit import AuditReport, audit
 from rl4llm.audit.results.report import AuditRow
-from rl4llm.audit.views import all_table, findings
 from rl4llm.core.disk import write_text
 from rl4llm.losses.trainers import all_settings
 from rl4llm.losses.trainers.config_values import show
+from rl4llm.report.audit_tables import all_table, findings
 
 PAGE = Path(__file__).parents[1] / "docs" / "trainers.md"
 MARK = "<!-- Everything below is written by scripts/trainers_page.py. -->"
@@ -65,13 +65,13 @@ def label(settings: dict) -> str:
 
 
 def row(settings: dict, report: AuditReport) -> str:
-    _, computes, kl, *_ = all_table([AuditRow(settings, report)]).rows[0]
+    _, computes, kl, *_ = all_table([AuditRow(settings, report).to_dict()]).rows[0]
     if report.identity.matches:
         computes = computes.replace(report.identity.matches[0], f"`{report.identity.matches[0]}`", 1)
     else:
         computes += "".join(re.findall(r" away( in .*)", report.identity.summary))
     cosines = [f"{bias.cosine:.3f}" for bias in report.consequences.bias if bias.exact and bias.cosine]
-    found = [check.id if check.status == "warn" else f"**{check.id}**" for check in findings(report)]
+    found = [c["id"] if c["status"] == "warn" else f"**{c['id']}**" for c in findings(report.to_dict())]
     found += ["not wholly covered"] * bool(report.not_covered)
     cells = label(settings), computes, kl, ", ".join(cosines) if len(cosines) == 2 else "", ", ".join(found)
     return f"| {' | '.join(cells)} |"

@@ -3,5 +3,20 @@
 from rl4llm.audit.results.changes import diff
 from rl4llm.audit.results.report import AuditReport
 from rl4llm.audit.run import audit, audit_all
+from rl4llm.losses.script import Layout, Outcome, Script
+from rl4llm.losses.target import CannotShow, Description, Feature, Target, Traits
 
-__all__ = ["AuditReport", "audit", "audit_all", "diff"]
+__all__ = [
+    "AuditReport",
+    "CannotShow",
+    "Description",
+    "Feature",
+    "Layout",
+    "Outcome",
+    "Script",
+    "Target",
+    "Traits",
+    "audit",
+    "audit_all",
+    "diff",
+]

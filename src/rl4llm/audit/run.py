@@ -5,56 +5,90 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, chdir, contextmanager, nullcontext
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from rl4llm.audit.bench import Bench, Crash
+from rl4llm.audit.bench import KINDS, Bench, Crash, source
+from rl4llm.audit.bench.declared import Declared
 from rl4llm.audit.checks import CHECKS, run_check
-from rl4llm.audit.consequences import consequences
+from rl4llm.audit.consequences import Consequences, consequences
+from rl4llm.audit.function.stubs import stub_hint, stubbed
 from rl4llm.audit.identity import identify
-from rl4llm.audit.results.findings import Skip
+from rl4llm.audit.identity.model import Identity
+from rl4llm.audit.results.findings import Check, Skip
 from rl4llm.audit.results.report import AuditReport, AuditRow
+from rl4llm.core.progress import working
 from rl4llm.core.usercode import load_object, names_a_file
-from rl4llm.errors import Rl4llmError, UsageError, unknown, whole
+from rl4llm.errors import Rl4llmError, UsageError, unknown
 from rl4llm.losses.sandbox import sandbox
 from rl4llm.losses.target import Target
 from rl4llm.losses.trainers import TRAINERS, all_settings, load_target
 
 Auditable = str | Target | Callable[..., Any]
+_NAMED_BY = {"critic": "critic.direction", "distillation": "distillation.divergence"}
+"""For the kinds that are no policy gradient, the check that says what they are."""
 
 
 def audit(
     target: Auditable,
     *,
     settings: Mapping[str, Any] | None = None,
+    expect: str | None = None,
+    ranks: int | None = None,
+    never: str | Sequence[str] = (),
+    single_turn: bool = False,
+    stub: str | Sequence[str] = (),
     accumulate: str | None = None,
+    reduce: str | None = None,
     logits: str | None = None,
+    padding: str | None = None,
+    pad_id: int | None = None,
+    eos_id: int | None = None,
+    precision: str | None = None,
     config: object = None,
     trainer: str | type | None = None,
-    ranks: int | None = None,
     overrides: Sequence[str] = (),
 ) -> AuditReport:
     """Identify a loss, work out its consequences, and run every check on it.
 
     Args:
-        target: a torch function, `"file.py:function"`, or "trl", "verl" or "openrlhf".
+        target: a torch function, `"file.py:function"`, a `Target`, or a trainer's name such as "trl".
         settings: values for the function's other parameters, or the trainer's options.
-        accumulate: "sum" or "mean": how your loop combines a function's micro-batch losses.
-        logits: "same" if a function's `logits[:, t]` score token t, "next" if they score token t+1.
-        config: a trainer's YAML file or config object.
-        trainer: a TRL trainer's name, your subclass of one, or `"file.py:Class"`.
+        expect: the estimator that it is meant to be, such as "grpo(kl=k3-loss, beta=0.04)".
         ranks: also run it on this many data-parallel ranks.
+        never: inputs that you never have, such as "masked-rows". Findings about them are skipped.
+        single_turn: no token inside a response is ever masked.
+        stub: modules to stand in for, which the file imports and the loss never calls.
+        accumulate: "sum" or "mean": how your loop combines a function's micro-batch losses.
+        reduce: "sum" or "mean": how your loop combines the ranks' gradients.
+        logits: "same" if a function's `logits[:, t]` score token t, "next" if they score token t+1.
+        padding: "left" or "right": where a function's rows are padded.
+        pad_id: your tokenizer's pad id, given with `eos_id`.
+        eos_id: your tokenizer's EOS id.
+        precision: "float64", "float32", "bfloat16" or "float16": in which a function gets its inputs.
+        config: a trainer's configuration file, launch script or config object.
+        trainer: a TRL trainer's name, your subclass of one, or `"file.py:Class"`.
         overrides: words from a trainer's own command line.
     """
-    with opened(target, settings or {}, accumulate, logits, config, trainer, ranks, overrides) as bench:
-        checks = tuple(run_check(bench, name) for name in CHECKS)
-        with np.errstate(all="ignore"):
-            identity, model = identify(bench)
-            found = consequences(bench, identity, model)
-        return AuditReport(bench.target.description, identity, found, checks)
+    declarations = {"expect": expect, "ranks": ranks, "never": never, "single_turn": single_turn}
+    declarations |= {"accumulate": accumulate, "reduce": reduce, "logits": logits, "padding": padding}
+    declarations |= {"pad_id": pad_id, "eos_id": eos_id, "precision": precision}
+    opening = opened(target, settings or {}, stub, config, trainer, overrides, **declarations)
+    # Identification takes about as long as all the checks.
+    with working("audit", 2 * len(CHECKS)) as advance, opening as bench:
+        checks = {}
+        # First, so that a spelling with a slip in it is refused at once.
+        for name in dict.fromkeys(("expect.estimator", *CHECKS)):
+            checks[name] = run_check(bench, name)
+            advance()
+        identity, found = _what_it_is(bench, checks)
+        description = bench.target.description
+        description = replace(description, settings={**description.settings, **bench.declared.settings})
+        return AuditReport(description, identity, found, tuple(checks[name] for name in CHECKS))
 
 
 def audit_all(
@@ -63,48 +97,56 @@ def audit_all(
     settings: Mapping[str, Any] | None = None,
     config: object = None,
     trainer: str | type | None = None,
-    ranks: int | None = None,
     overrides: Sequence[str] = (),
     progress: Callable[[int, int], None] | None = None,
+    **options: Any,
 ) -> list[AuditRow]:
-    """Audit every loss that the installed version of a trainer offers."""
-    if name not in TRAINERS:
+    """Audit every loss that the installed version of a trainer offers. `options` are as for `audit`."""
+    if not is_trainer(name):
         raise UsageError(f"--all is for a trainer: choose from {', '.join(TRAINERS)}")
+    declared = Declared.of(**{key: value for key, value in options.items() if key != "stub"})
+    _check_arguments(name, declared, config, trainer, overrides)
+    if declared.expect is not None:
+        raise UsageError("--expect names one estimator and --all audits many: leave out one of them")
     _require_torch()
-    with sandbox():
-        choices = all_settings(name, settings=settings or {}, **given(config, trainer, None, overrides))
+    given = _for_trainer(config, trainer, overrides)
+    with sandbox(), stubbed(options.get("stub", ())):
+        choices = all_settings(name, settings=settings or {}, **given)
     rows = []
-    for done, choice in enumerate(choices):
-        if progress is not None:
-            progress(done, len(choices))
-        try:
-            report = audit(
-                name, settings={**(settings or {}), **choice}, **given(config, trainer, ranks, overrides)
-            )
-            rows.append(AuditRow(choice, report))
-        except Rl4llmError as error:
-            rows.append(AuditRow(choice, None, str(error)))
+    with working(f"every loss of {name}", len(choices)) as advance:
+        for done, choice in enumerate(choices):
+            if progress is not None:
+                progress(done, len(choices))
+            try:
+                report = audit(name, settings={**(settings or {}), **choice}, **given, **options)
+                rows.append(AuditRow(choice, report))
+            except Rl4llmError as error:
+                rows.append(AuditRow(choice, None, str(error)))
+            advance()
     if not any(row.report for row in rows):
         raise UsageError(rows[0].error if rows else f"{name} offers no loss to audit")
     return rows
+
+
+def is_trainer(target: Auditable) -> bool:
+    return isinstance(target, str) and target in TRAINERS
 
 
 @contextmanager
 def opened(
     target: Auditable,
     settings: Mapping[str, Any],
-    accumulate: str | None = None,
-    logits: str | None = None,
+    stub: str | Sequence[str] = (),
     config: object = None,
     trainer: str | type | None = None,
-    ranks: int | None = None,
     overrides: Sequence[str] = (),
+    **declarations: Any,
 ) -> Iterator[Bench]:
     """The target on a bench, inside the sandbox, and known to run."""
-    _check_arguments(target, accumulate, logits, config, trainer)
-    if overrides and not (isinstance(target, str) and target in TRAINERS):
-        raise UsageError(f"cannot read {overrides[0]!r}: give a function's options with --set name=value")
-    for_trainer = given(config, trainer, ranks, overrides)
+    declared = Declared.of(**declarations)
+    _check_arguments(target, declared, config, trainer, overrides)
+    if declared.pad_id is None and not is_trainer(target):
+        declared = _with_ids(declared, settings)
     with sandbox() as folder:
         _require_torch()
         import torch
@@ -112,22 +154,34 @@ def opened(
         threads = torch.get_num_threads()
         torch.set_num_threads(1)  # the tensors are tiny, and threads only contend
         try:
-            with torch.random.fork_rng(devices=[]):
+            with torch.random.fork_rng(devices=[]), stubbed(stub) as loaded:
                 # The user's paths are relative to where they are, so loading comes before moving.
-                build = _loader(target, settings, accumulate, logits, for_trainer, folder)
+                build = _loader(target, settings, declared, _for_trainer(config, trainer, overrides), folder)
+                loaded()
                 with chdir(folder), _uncompiled(torch):
-                    yield _proven(Bench(build()))
+                    yield _proven(Bench(build(), declared))
         finally:
             torch.set_num_threads(threads)
 
 
-def given(config: object, trainer: object, ranks: int | None, overrides: Sequence[str]) -> dict[str, Any]:
-    found: dict[str, Any] = {"config": config, "trainer": trainer}
-    if ranks is not None:
-        found["ranks"] = whole("--ranks", ranks, 1, 8)
-    if overrides:
-        found["overrides"] = tuple(overrides)
-    return found
+def _what_it_is(bench: Bench, checks: Mapping[str, Check]) -> tuple[Identity, Consequences]:
+    if (kind := bench.traits.kind) in _NAMED_BY:
+        identity = Identity(summary=f"{KINDS[kind]}: {checks[_NAMED_BY[kind]].summary}")
+        return identity, Consequences("none", ("It is no policy gradient, so it has no bias from one.",))
+    with np.errstate(all="ignore"):
+        identity, model = identify(bench)
+        return identity, consequences(bench, identity, model)
+
+
+def _with_ids(declared: Declared, settings: Mapping[str, Any]) -> Declared:
+    """Setting both of a function's ids says as much as declaring them."""
+    pad, eos = (settings.get(f"{name}_id", settings.get(f"{name}_token_id")) for name in ("pad", "eos"))
+    both = isinstance(pad, int) and isinstance(eos, int)
+    return replace(declared, pad_id=pad, eos_id=eos) if both else declared
+
+
+def _for_trainer(config: object, trainer: object, overrides: Sequence[str]) -> dict[str, Any]:
+    return {"config": config, "trainer": trainer} | ({"overrides": tuple(overrides)} if overrides else {})
 
 
 def _uncompiled(torch: Any) -> AbstractContextManager[Any]:
@@ -136,18 +190,20 @@ def _uncompiled(torch: Any) -> AbstractContextManager[Any]:
     return torch.compiler.set_stance("force_eager") if in_use else nullcontext()
 
 
-def _check_arguments(target: Auditable, accumulate: Any, logits: Any, config: Any, trainer: Any) -> None:
-    if isinstance(target, str) and target not in TRAINERS and not names_a_file(target):
+def _check_arguments(
+    target: Auditable, declared: Declared, config: Any, trainer: Any, overrides: Sequence[str]
+) -> None:
+    if isinstance(overrides, str):
+        raise UsageError("overrides is a list of words: split the text with shlex.split")
+    if is_trainer(target):
+        if flags := declared.of_a_function:
+            raise UsageError(f"flags such as {flags[0]} describe a function: leave them out for {target}")
+    elif isinstance(target, str) and not names_a_file(target):
         raise unknown("target", target, TRAINERS, "Your own loss is given as file.py:function.")
-    if accumulate not in (None, "sum", "mean"):
-        raise unknown("--accumulate", str(accumulate), ("sum", "mean"))
-    if logits not in (None, "same", "next"):
-        raise unknown("--logits", str(logits), ("same", "next"))
-    if isinstance(target, str) and target in TRAINERS:
-        if accumulate or logits:
-            raise UsageError(f"--accumulate and --logits describe a function: leave them out for {target}")
     elif config is not None or trainer is not None:
         raise UsageError("--config and --trainer are for a trainer: give a function's options with --set")
+    elif overrides:
+        raise UsageError(f"cannot read {overrides[0]!r}: give a function's options with --set name=value")
 
 
 def _require_torch() -> None:
@@ -162,23 +218,35 @@ def _require_torch() -> None:
 
 
 def _loader(
-    target: Auditable,
-    settings: Mapping[str, Any],
-    accumulate: str | None,
-    logits: str | None,
-    for_trainer: dict[str, Any],
-    folder: Path,
+    target: Auditable, settings: Mapping[str, Any], declared: Declared, given: dict[str, Any], folder: Path
 ) -> Callable[[], Target]:
-    from rl4llm.audit.function.target import function_target
+    from rl4llm.audit.function.loading import function_target
 
-    if isinstance(target, Target):
-        return lambda: target
-    if isinstance(target, str) and target in TRAINERS:
-        loaded = load_target(target, settings=settings, workdir=folder, **for_trainer)
+    if isinstance(target, str) and is_trainer(target):
+        ranks: dict[str, Any] = {} if declared.ranks is None else {"ranks": declared.ranks}
+        loaded = load_target(target, settings=settings, workdir=folder, **given, **ranks)
         return lambda: loaded
-    function = load_object(target) if isinstance(target, str) else target
+    code = _load(target) if isinstance(target, str) else target
+    if isinstance(code, Target):
+        if settings or declared.of_a_function:
+            raise UsageError(
+                "a Target is set up by its own code: leave out --set and the flags for a function"
+            )
+        return lambda: code
     name = target if isinstance(target, str) else getattr(target, "__name__", type(target).__name__)
-    return lambda: function_target(function, name, settings, accumulate, logits)
+    return lambda: function_target(code, name, settings, declared)
+
+
+def _load(spec: str) -> Any:
+    source.remember(str(Path(spec.rpartition(":")[0]).expanduser()))
+    try:
+        return load_object(spec)
+    except UsageError as error:
+        cause = error.__cause__
+        if cause is None or isinstance(cause, SyntaxError) or not source.their_line(cause):
+            raise
+        what = f"{spec.rpartition(':')[0]} failed to load: {source.described(cause)}"
+        raise UsageError(what + stub_hint(cause)) from cause
 
 
 def _proven(bench: Bench) -> Bench:

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Mapping
+from dataclasses import asdict
 from functools import cache, partial
 from typing import Any
 
 import pytest
 
-from rl4llm.audit import views
 from rl4llm.audit.checks import CHECKS
 from rl4llm.audit.results.findings import Check
 from rl4llm.audit.results.report import AuditReport
-from rl4llm.audit.run import Auditable, audit
+from rl4llm.audit.run import Auditable, audit, is_trainer
 from rl4llm.errors import Rl4llmError, UsageError, unknown
-from rl4llm.losses.trainers import TRAINERS
+from rl4llm.report.audit_tables import example_table
 
 __all__ = ["AuditWarning", "parametrize_with_checks"]
 
@@ -57,7 +57,7 @@ def parametrize_with_checks(
         return pytest.param(partial(_assert_passes, result, name, name in known), id=name, marks=marks)
 
     items = [item(name) for name in CHECKS]
-    if isinstance(target, str) and target in TRAINERS:
+    if is_trainer(target):
         items.append(pytest.param(partial(_assert_covered, result), id="configuration.covered"))
     return pytest.mark.parametrize("check", items)
 
@@ -90,7 +90,9 @@ def _assert_passes(result: Callable[[], AuditReport | Rl4llmError], name: str, e
 
 def _message(check: Check) -> str:
     lines = [f"{check.id}: {check.summary}", *([f"Likely cause: {check.cause}"] if check.cause else [])]
+    if check.unless is not None:
+        lines.append(f"If you never have this input, declare that, as {check.unless} does.")
     if check.example is not None:
-        table = views.example_table(check.example)
+        table = example_table(asdict(check.example))
         lines += [f"Seen on: {check.example.description}", *map(" | ".join, [table.header, *table.rows])]
     return "\n".join(lines)

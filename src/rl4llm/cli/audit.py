@@ -1,112 +1,142 @@
 """`rl4llm audit`."""
 
-import sys
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, fields
+from inspect import signature
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from cyclopts import Group, Parameter
 
 from rl4llm import audit as audits
-from rl4llm.audit import output
-from rl4llm.cli.options import Json, Out
+from rl4llm.cli.options import OUTPUT, Json, Out, announce
 from rl4llm.core.disk import output_folder, write_text
 from rl4llm.core.spelling import parse_settings
-from rl4llm.errors import UsageError
+from rl4llm.core.usercode import names_a_file
+from rl4llm.errors import UsageError, unknown
+from rl4llm.report.audit import print_audit, print_changes, write_audit
 from rl4llm.report.data import to_json
-from rl4llm.report.terminal import say
 
-_FUNCTION = Parameter(group=Group("For a function", sort_key=1))
-_TRAINER = Parameter(group=Group("For a trainer", sort_key=2), show_default=False)
+Words = Annotated[list[str] | None, Parameter(json_list=False)]
+_TRAINER = Parameter(group=Group("For a trainer", sort_key=3), show_default=False)
+
+
+@Parameter(name="*", group=Group("About your training", sort_key=1), show_default=False)
+@dataclass(frozen=True)
+class TrainingFlags:
+    """
+    Args:
+        ranks: Also run it on this many data-parallel ranks, and hold it to one rank's gradient.
+        single_turn: No token inside a response is ever masked.
+        never: Inputs that you never have, as in masked-rows,non-finite. The report names the words.
+    """
+
+    ranks: int | None = None
+    single_turn: bool = False
+    never: Words = None
+
+
+@Parameter(name="*", group=Group("For a function", sort_key=2))
+@dataclass(frozen=True)
+class FunctionFlags:
+    """
+    Args:
+        accumulate: How your loop combines micro-batch losses. Without it, a split finding only warns.
+        reduce: How your loop combines the ranks' gradients.
+        logits: Whether the logits at position t score the same token or the next.
+        padding: On which side its rows are padded; right unless given.
+        pad_id: Your tokenizer's pad id. Without it, batches pad with EOS.
+        eos_id: Your tokenizer's EOS id.
+        precision: In which it gets its inputs.
+        stub: A module to stand in for, which the file imports and the loss never calls. May be repeated.
+    """
+
+    accumulate: Literal["sum", "mean"] | None = None
+    reduce: Literal["sum", "mean"] | None = None
+    logits: Literal["same", "next"] | None = None
+    padding: Literal["left", "right"] | None = None
+    pad_id: Annotated[int | None, Parameter(allow_leading_hyphen=True)] = None
+    eos_id: int | None = None
+    precision: Literal["float64", "float32", "bfloat16", "float16"] | None = None
+    stub: Words = None
 
 
 def audit(
     target: str | None = None,
     /,
     *overrides: Annotated[str, Parameter(allow_leading_hyphen=True)],
-    set: Annotated[list[str] | None, Parameter(json_list=False)] = None,
+    set: Words = None,
+    expect: str | None = None,
     diff: tuple[Path, Path] | None = None,
-    ranks: int | None = None,
-    accumulate: Annotated[Literal["sum", "mean"] | None, _FUNCTION] = None,
-    logits: Annotated[Literal["same", "next"] | None, _FUNCTION] = None,
+    training: TrainingFlags | None = None,
+    function: FunctionFlags | None = None,
     config: Annotated[Path | None, _TRAINER] = None,
     trainer: Annotated[str | None, _TRAINER] = None,
     all: Annotated[bool, _TRAINER] = False,
+    verbose: Annotated[bool, Parameter(group=OUTPUT, show_default=False)] = False,
     json: Json = False,
     out: Out = None,
 ) -> int:
-    """Say which estimator a loss is, where it leads, and whether it has a silent bug.
+    """Say whether a loss has a silent bug, which estimator it is, and where it leads.
 
     Exits with 1 if a check fails, and with 2 if the audit could not run.
 
     Args:
         target: file.py:function for a torch loss or advantage function, or trl, verl or openrlhf.
         overrides: After a trainer's name, options pasted from its own command line.
-        ranks: Also run it on this many data-parallel ranks, and hold it to one rank's gradient.
         set: name=value for a parameter of your function or an option of the trainer. May be repeated.
+        expect: Fail unless it is this estimator, as in "grpo(kl=k3-loss, beta=0.04)".
         diff: Instead of auditing, say what changed between two saved JSON reports.
-        accumulate: How your loop combines micro-batch losses. Without it, a split finding only warns.
-        logits: Whether the logits at position t score the same token or the next.
-        config: The YAML file that you train with.
+        config: The YAML file or launch script that you train with.
         trainer: GRPOTrainer, RLOOTrainer, DPOTrainer, or file.py:Class for your subclass.
         all: Audit every loss type that the installed version offers.
+        verbose: Add every check, each warning's cause and batch, and the figures.
     """
+    given = {**asdict(training or TrainingFlags()), **asdict(function or FunctionFlags())}
+    given |= {"expect": expect, "config": config, "trainer": trainer, "overrides": overrides or None}
+    options = {name: value for name, value in given.items() if value is not None and value is not False}
     if diff is not None:
-        if any((target, overrides, ranks, set, accumulate, logits, config, trainer, all)):
+        if target or set or all or options:
             raise UsageError("--diff only reads two saved reports: leave out the target and its options")
         return _diff(diff, json, out)
     if target is None:
         raise UsageError("name what to audit: file.py:function, trl, verl or openrlhf")
-    if all and (accumulate or logits):
-        raise UsageError("--accumulate and --logits describe a function: leave them out with --all")
+    if overrides and overrides[0].startswith("--") and names_a_file(target):
+        raise unknown("option", overrides[0], _flags(), "A function's own options go in --set name=value.")
     settings = parse_settings(set or [])
     folder = None if out is None else output_folder(out)
-    result: output.Audited
+    data: dict[str, Any]
     if all:
-        result = audits.audit_all(
-            target,
-            settings=settings,
-            config=config,
-            trainer=trainer,
-            ranks=ranks,
-            overrides=overrides,
-            progress=_count,
-        )
-        reports = [row.report for row in result if row.report]
+        data = {"rows": [row.to_dict() for row in audits.audit_all(target, settings=settings, **options)]}
     else:
-        result = audits.audit(
-            target,
-            settings=settings,
-            accumulate=accumulate,
-            logits=logits,
-            config=config,
-            trainer=trainer,
-            ranks=ranks,
-            overrides=overrides,
-        )
-        reports = [result]
-    written = [] if folder is None else output.write_files(result, folder)
+        data = audits.audit(target, settings=settings, **options).to_dict()
+    written = [] if folder is None else write_audit(data, folder)
     if json:
-        print(output.as_json(result))
+        print(to_json(**data))
     else:
-        output.print_result(result)
-        for path in written:
-            say(f"Wrote {path}")
-    return int(any(report.verdict == "fail" for report in reports))
+        print_audit(data, verbose)
+    if written:
+        announce(written)
+    return int(any(report["verdict"] == "fail" for report in data.get("rows", [data])))
 
 
-def _count(done: int, total: int) -> None:
-    if sys.stderr.isatty():
-        print(f"auditing {done + 1} of {total}", end="\r", file=sys.stderr, flush=True)
+def _flags() -> list[str]:
+    grouped = [field.name for flags in (TrainingFlags, FunctionFlags) for field in fields(flags)]
+    own = [
+        name
+        for name in signature(audit).parameters
+        if name not in ("target", "overrides", "training", "function")
+    ]
+    return [f"--{name.replace('_', '-')}" for name in (*own, *grouped)]
 
 
 def _diff(paths: tuple[Path, Path], json: bool, out: Path | None) -> int:
-    changes = audits.diff(*paths)
-    text = to_json(changes=[asdict(change) for change in changes])
-    if out is not None:
-        write_text(output_folder(out) / "diff.json", text + "\n")
+    changes = [asdict(change) for change in audits.diff(*paths)]
+    text = to_json(changes=changes)
+    written = [] if out is None else [write_text(output_folder(out) / "diff.json", text + "\n")]
     if json:
         print(text)
     else:
-        output.print_changes(changes)
+        print_changes(changes)
+    if written:
+        announce(written)
     return 0

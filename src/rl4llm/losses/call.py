@@ -5,59 +5,28 @@ from __future__ import annotations
 import inspect
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
 
 from rl4llm.errors import UsageError, unknown
+from rl4llm.losses.inputs import EOS_NAMES, INPUTS, PAD_NAMES, Conventions, Frame, Totals
+from rl4llm.losses.precision import Lifted
 from rl4llm.losses.script import Floats, Outcome, Script
+from rl4llm.losses.target import CannotShow
 
-INPUTS = (
-    "logprobs",
-    "old_logprobs",
-    "ref_logprobs",
-    "sampler_logprobs",
-    "entropies",
-    "mask",
-    "token_advantages",
-    "token_rewards",
-    "values",
-    "rewards",
-    "advantages",
-    "group_ids",
-    "group_size",
-    "total_tokens",
-    "logits",
-    "token_ids",
-    "temperature",
-    "turns",
-    "states",
-    "observations",
-    "tokens",
-)
-PAD_NAMES = ("pad_id", "pad_token_id", "pad_token", "pad")
-EOS_NAMES = ("eos_id", "eos_token_id", "eos_token", "eos")
 SAMPLING = ("temperature", "top_k", "top_p")
 """Passed only beside `logits`: elsewhere a temperature is some other option, such as SAPO's."""
 _SETTABLE = ("group_size", "temperature")
-_WHOLE = ("_ids", "turns", "states", "observations", "tokens")
+_REPLACEABLE = (
+    *("total_rows", "world_size", "cu_seqlens", "returns", "old_values", "advantage_mask", "trajectory_ids"),
+    *("teacher_logits", "teacher_logprobs", "turns", "states", "observations", "tokens"),
+)
+"""Inputs whose place a setting may take, for a function that means something else by the name."""
 _DIFFERENTIATED = ("logprobs", "entropies", "logits")
-
-
-@dataclass(frozen=True)
-class Conventions:
-    """How a function wants its inputs, where that cannot be told from their names."""
-
-    mask: Literal["float", "bool", "long"] = "float"
-    total_as_int: bool = False
-    rewards_per_token: bool = False
-    shift: Literal["none", "all", "logits"] = "none"
-    """Whether logits at t score token t+1, with a prompt token put before all per-token inputs,
-    or before `logits` and `token_ids` alone."""
-    accumulate: Literal["sum", "mean"] = "mean"
-    seed: int = 0
 
 
 @dataclass(frozen=True)
@@ -84,7 +53,7 @@ class Call:
 
     def _check(self, name: str, takes_any: bool) -> None:
         for key in self.settings:
-            if key in INPUTS and key not in _SETTABLE:
+            if key in INPUTS and key not in (*_SETTABLE, *_REPLACEABLE):
                 raise UsageError(f"the audit supplies {key} itself: leave out --set {key}")
             if key not in self.parameters and not takes_any:
                 own = [p for p in self.parameters if p not in INPUTS or p in _SETTABLE]
@@ -93,26 +62,38 @@ class Call:
             if parameter.default is parameter.empty and key not in (*self.supplied, *self.settings):
                 hint = f"Rename it, wrap the function, or pass --set {key}=VALUE."
                 raise unknown(f"parameter of {name},", key, INPUTS, hint)
-        if not self.names("logprobs", "logits", "rewards", "token_rewards"):
+        if not self.names(
+            "logprobs", "logits", "rewards", "token_rewards", "values", "advantages", "token_advantages"
+        ):
             raise UsageError(
-                f"{name} names no logprobs, logits or rewards: wrap it in a function whose "
+                f"{name} names no logprobs, logits, rewards or values: wrap it in a function whose "
                 f"parameters are among {', '.join(INPUTS)}"
             )
 
     def names(self, *inputs: str) -> bool:
-        return any(name in self.parameters for name in inputs)
+        return any(name in self.parameters and not self._replaced(name) for name in inputs)
+
+    def _replaced(self, name: str) -> bool:
+        return name in _REPLACEABLE and name in self.settings
+
+    @property
+    def distils(self) -> bool:
+        """Whether a teacher is all that it learns from."""
+        signals = ("rewards", "token_rewards", "advantages", "token_advantages", "returns")
+        return self.names("teacher_logits", "teacher_logprobs") and not self.names(*signals)
 
     @property
     def supplied(self) -> list[str]:
         """The parameters that scripts fill in."""
         known = [name for name in INPUTS if name != "temperature"]
-        if self.names("logits"):
+        # A distillation loss's temperature softens both models, and is no sampler's.
+        if self.names("logits") and not self.distils:
             known += SAMPLING
         elif self.given("temperature") is None:
             known.append("temperature")
         if self.names("token_ids"):
             known += [*PAD_NAMES, *EOS_NAMES]
-        return [name for name in self.parameters if name in known]
+        return [name for name in self.parameters if name in known and not self._replaced(name)]
 
     def given(self, *names: str) -> Any:
         """The user's own value, set or default, of the first of these parameters that has one."""
@@ -124,121 +105,116 @@ class Call:
                 return parameter.default
         return None
 
+    def having(self, **conventions: Any) -> Call:
+        return replace(self, conventions=replace(self.conventions, **conventions))
+
+    def inputs(self, script: Script, totals: Totals | None = None) -> dict[str, Any]:
+        """The tensors and numbers that the function names. `totals` are the script's own by default."""
+        frame = Frame(script, self.conventions, totals or Totals.of(script))
+        return {name: frame.value(name) for name in self.supplied}
+
+    def evaluate(self, inputs: Mapping[str, Any]) -> Any:
+        """The loss or advantages that the function returns for these inputs and its settings."""
+        arguments = {**self.settings, **inputs}
+        in_order = [p for p in self.parameters.values() if p.kind is p.POSITIONAL_ONLY]
+        placed = [arguments.pop(p.name, p.default) for p in in_order]
+        return _first_tensor(self.function(*placed, **arguments))
+
+    def outcome(self, script: Script, ascents: Mapping[str, Floats], loss: float | None = None) -> Outcome:
+        """The outcome, from minus the loss's gradient in each differentiated input."""
+        frame = Frame(script, self.conventions, Totals.of(script))
+        found = {name: frame.restored(name, ascent) for name, ascent in ascents.items()}
+        weights = found.get("values" if self.conventions.critic else "logprobs", np.zeros(script.mask.shape))
+        direct = Outcome(weights, loss, found.get("entropies"))
+        if "logits" not in found:
+            return direct
+        return Outcome.from_logits(script, found["logits"] + direct.gradient(script), loss)
+
     def run(self, script: Script) -> Outcome:
-        """The whole script, as its layout's pieces with their losses accumulated."""
+        """The whole script, as its layout's ranks and pieces with their losses combined."""
+        totals, ranks = Totals.of(script), script.layout.ranks
+        if ranks == 1 and not self.conventions.distributed:
+            return self._on_one_rank(script, totals)
+        from rl4llm.losses.ranks import on_ranks  # slow to import, and seldom needed
+
+        shares = [script.take(rows) for rows in np.array_split(np.arange(script.rows), ranks)]
+        try:
+            outcomes = on_ranks(ranks, lambda rank: self._on_one_rank(shares[rank], totals))
+        except Exception as error:
+            spanning = sum(len(np.unique(s.group_ids)) for s in shares) > len(np.unique(script.group_ids))
+            if spanning:
+                raise CannotShow(f"it raises {type(error).__name__} if a group spans ranks") from error
+            raise
+        return _joined(outcomes, self.conventions.reduce)
+
+    def _on_one_rank(self, script: Script, totals: Totals) -> Outcome:
         count = script.layout.pieces
         if count == 1:
-            return self._piece(script, int(script.mask.sum()))
-        groups = np.array_split(np.unique(script.group_ids), count)
-        pieces = [script.take(np.flatnonzero(np.isin(script.group_ids, ids))) for ids in groups]
-        outcomes = [self._piece(piece, int(script.mask.sum())) for piece in pieces]
-        factor = 1.0 if self.conventions.accumulate == "sum" else 1 / count
+            return self._piece(script, totals)
+        by_group = len(groups := np.unique(script.group_ids)) >= count
+        if not by_group and self.names("rewards", "token_rewards"):
+            raise CannotShow("its micro-batches would have to split a group")
+        keys, labels = (groups, script.group_ids) if by_group else (np.arange(script.rows),) * 2
+        pieces = [script.take(np.flatnonzero(np.isin(labels, ids))) for ids in np.array_split(keys, count)]
+        return _joined([self._piece(piece, totals) for piece in pieces], self.conventions.accumulate)
 
-        def joined(name: str) -> Any:
-            parts = [getattr(outcome, name) for outcome in outcomes]
-            return None if parts[0] is None else factor * np.concatenate(parts)
-
-        loss = factor * sum(outcome.loss or 0.0 for outcome in outcomes)
-        return Outcome(joined("weights"), loss, joined("entropy_weights"), joined("logit_gradient"))
-
-    def _piece(self, script: Script, total_tokens: int) -> Outcome:
-        inputs = {name: self._input(name, script, total_tokens) for name in self.supplied}
-        leaves = {name: inputs[name].requires_grad_() for name in _DIFFERENTIATED if name in inputs}
+    def _piece(self, script: Script, totals: Totals) -> Outcome:
+        if totals.ranks == 1:  # across ranks, an id must keep its meaning
+            script = script.but(group_ids=script.group_ids - script.group_ids.min())
+        inputs = self.inputs(script, totals)
+        trained = ("values",) if self.conventions.critic else _DIFFERENTIATED
+        leaves = {name: inputs[name].requires_grad_() for name in trained if name in inputs}
         with torch.enable_grad():
             # Copies, so that code may change its inputs in place as it would a model's output.
-            arguments = {**self.settings, **inputs, **{k: leaf.clone() for k, leaf in leaves.items()}}
+            inputs |= {name: leaf.clone() for name, leaf in leaves.items()}
             torch.default_generator.manual_seed(self.conventions.seed)
-            result = _first_tensor(self._call(arguments))
+            with Lifted() if self.conventions.lifted and not script.half else nullcontext():
+                result = self.evaluate(inputs)
             if result.numel() != 1:
-                return _advantages(script, result, self)
+                return self._advantages(Frame(script, self.conventions, totals), result)
             found = [None] * len(leaves)
             if result.requires_grad and leaves:
                 found = torch.autograd.grad(result.sum(), list(leaves.values()), allow_unused=True)
         ascents = {
-            name: self._unshifted(name, -(torch.zeros_like(leaf) if g is None else g).double().numpy())
+            name: -(torch.zeros_like(leaf) if g is None else g).double().numpy()
             for (name, leaf), g in zip(leaves.items(), found, strict=True)
         }
-        return _outcome(script, ascents, float(result.detach().sum()))
+        return self.outcome(script, ascents, float(result.detach().sum()))
 
-    def _call(self, arguments: dict[str, Any]) -> Any:
-        in_order = [p for p in self.parameters.values() if p.kind is p.POSITIONAL_ONLY]
-        return self.function(*[arguments.pop(p.name, p.default) for p in in_order], **arguments)
-
-    def _input(self, name: str, script: Script, total_tokens: int) -> Any:
-        if name in script.extras:
-            return torch.tensor(np.ascontiguousarray(self._shifted(name, script.extras[name], script)))
-        real = torch.float32 if script.float32 else torch.float64
-        scalars = {
-            "group_size": script.group_size,
-            "temperature": script.temperature,
-            "top_k": script.top_k or script.vocab,
-            "top_p": 1.0,
-            **dict.fromkeys(PAD_NAMES, script.pad_id),
-            **dict.fromkeys(EOS_NAMES, script.eos_id),
-        }
-        if name in scalars:
-            return scalars[name]
-        if name == "total_tokens":
-            as_int = self.conventions.total_as_int
-            return total_tokens if as_int else torch.tensor(total_tokens, dtype=real)
-        if name == "rewards" and self.conventions.rewards_per_token:
-            name = "token_rewards"
-        array = np.ascontiguousarray(self._shifted(name, _ARRAYS[name](script), script))
-        if name == "mask":
-            kind = {"float": real, "bool": torch.bool, "long": torch.long}[self.conventions.mask]
-            return torch.tensor(array).to(kind)
-        return torch.tensor(
-            array, dtype=torch.long if array.dtype.kind == "i" and name.endswith(_WHOLE) else real
-        )
-
-    def _shifted(self, name: str, array: Any, script: Script) -> Any:
-        shift = self.conventions.shift
-        if shift == "none" or array.ndim == 1:
-            return array
-        if name == "logits":
-            return np.concatenate([array, array[:, -1:]], axis=1)
-        if name == "token_ids":
-            prompt = min({0, 1, 2} - {script.pad_id, script.eos_id})
-            return np.pad(array, ((0, 0), (1, 0)), constant_values=prompt)
-        before = -1.0 if name.endswith("logprobs") else 0
-        return np.pad(array, ((0, 0), (1, 0)), constant_values=before) if shift == "all" else array
-
-    def _unshifted(self, name: str, array: Floats) -> Floats:
-        if name == "logits":
-            return array if self.conventions.shift == "none" else array[:, :-1]
-        return array[:, 1:] if self.conventions.shift == "all" else array
-
-
-_ARRAYS: dict[str, Callable[[Script], Any]] = {
-    "logprobs": lambda s: s.logprobs("current"),
-    "old_logprobs": lambda s: s.logprobs("old"),
-    "ref_logprobs": lambda s: s.logprobs("ref"),
-    "sampler_logprobs": lambda s: s.logprobs("sampler"),
-    "entropies": Script.entropies,
-    "mask": lambda s: s.mask,
-    "token_advantages": Script.token_advantages,
-    "token_rewards": Script.token_rewards,
-    "values": Script.token_values,
-    "rewards": lambda s: s.rewards,
-    "advantages": lambda s: s.advantages,
-    "group_ids": lambda s: s.group_ids - s.group_ids.min(),
-    "logits": lambda s: s.logits() + 2.0,  # a model's logits are not normalised
-    "token_ids": lambda s: s.token_ids,
-    "tokens": lambda s: s.token_ids,
-    "turns": Script.turns,
-    "states": Script.turns,
-    "observations": Script.turns,
-}
+    def _advantages(self, frame: Frame, result: Any) -> Outcome:
+        given = self.names("advantages", "token_advantages") and not self.names(*_DIFFERENTIATED, "values")
+        if result.requires_grad or not (given or self.names("rewards", "token_rewards")):
+            raise TypeError(f"it returned shape {tuple(result.shape)}: reduce the loss to a scalar")
+        script, values = frame.script, result.double().numpy()
+        if values.shape in ((script.rows,), (script.rows, 1)):
+            return Outcome(values.reshape(-1, 1) * script.mask)
+        if values.shape != frame.token_shape:
+            raise TypeError(f"it returned shape {values.shape}: give one advantage per row or per token")
+        return Outcome(frame.restored("token_advantages", values))
 
 
 def conventions_of(call: Call, shifts: Sequence[Any] = ("none", "all", "logits")) -> Iterator[Conventions]:
     """Each way in which the function might want its inputs, the documented one first."""
-    masks: Any = ("float", "bool", "long") if call.names("mask") else ("float",)
-    totals = (False, True) if call.names("total_tokens") else (False,)
-    per_token = (False, True) if call.names("rewards") else (False,)
-    shifts = shifts if call.names("logits") else ("none",)
-    for shift, spread, total, mask in itertools.product(shifts, per_token, totals, masks):
-        yield replace(call.conventions, mask=mask, total_as_int=total, rewards_per_token=spread, shift=shift)
+
+    def either(open_question: bool) -> tuple[bool, ...]:
+        return (False, True) if open_question else (False,)
+
+    own, packed = call.conventions, call.names("cu_seqlens")
+    if not call.names("logits"):
+        shifts = ("none",)
+    choices: dict[str, Sequence[Any]] = {
+        "shift": [shift for shift in shifts if not (packed and shift == "logits")],
+        "distributed": (True,) if own.distributed else (False, True),
+        "float32": (True,) if own.float32 else (False, True),
+        "packing": ("flat", "row") if packed else ("none",),
+        "whole_teacher": either(call.names("teacher_logprobs") and call.names("logits")),
+        "advantages_per_token": either(packed and call.names("advantages")),
+        "rewards_per_token": either(call.names("rewards")),
+        "total_as_int": either(call.names("total_tokens", "total_rows")),
+        "mask": ("float", "bool", "long") if call.names("mask", "advantage_mask") else ("float",),
+    }
+    for values in itertools.product(*choices.values()):
+        yield replace(own, **dict(zip(choices, values, strict=True)))
 
 
 def working_call(call: Call, script: Script, shifts: Sequence[Any] = ("none", "all", "logits")) -> Call:
@@ -282,20 +258,13 @@ def _first_tensor(result: Any) -> Any:
     return result
 
 
-def _advantages(script: Script, result: Any, call: Call) -> Outcome:
-    if result.requires_grad or not call.names("rewards", "token_rewards"):
-        raise TypeError(f"it returned shape {tuple(result.shape)}: reduce the loss to a scalar")
-    values = result.double().numpy()
-    if values.shape in ((script.rows,), (script.rows, 1)):
-        return Outcome(values.reshape(-1, 1) * script.mask)
-    if values.shape != script.mask.shape:
-        raise TypeError(f"it returned shape {values.shape}: give one advantage per row or per token")
-    return Outcome(values)
+def _joined(outcomes: Sequence[Outcome], rule: str) -> Outcome:
+    """Consecutive rows' outcomes as one. Losses are summed or averaged; advantages stay as they are."""
+    factor = 1.0 if rule == "sum" or outcomes[0].loss is None else 1 / len(outcomes)
 
+    def joined(name: str) -> Any:
+        parts = [getattr(outcome, name) for outcome in outcomes]
+        return None if parts[0] is None else factor * np.concatenate(parts)
 
-def _outcome(script: Script, ascents: dict[str, Floats], loss: float) -> Outcome:
-    weights = ascents.get("logprobs", np.zeros(script.mask.shape))
-    direct = Outcome(weights, loss, ascents.get("entropies"))
-    if "logits" not in ascents:
-        return direct
-    return Outcome.from_logits(script, ascents["logits"] + direct.gradient(script), loss)
+    loss = None if outcomes[0].loss is None else factor * sum(each.loss or 0.0 for each in outcomes)
+    return Outcome(joined("weights"), loss, joined("entropy_weights"), joined("logit_gradient"))

@@ -74,12 +74,15 @@ class Script:
     """The sampler kept only this many tokens, as `tables["sampler"]` shows."""
     layout: Layout = Layout()
     junk: Mapping[str, Floats] = field(default_factory=dict)
-    """Rows x tokens of what masked slots hold, by role, or for "values", "entropies",
-    "token_rewards" or "token_advantages"."""
+    """Rows x tokens of what masked slots hold, by role, or for "values", "old_values", "returns",
+    "entropies", "teacher", "token_rewards" or "token_advantages"."""
     float32: bool = False
     """Asks a target that can compute in either precision for the lower one."""
+    half: bool = False
+    """Asks a target with `Traits.half` to round as it does in training."""
     extras: Mapping[str, NDArray[Any]] = field(default_factory=dict)
-    """Further arrays, per row or rows x tokens, each passed to a function that names it."""
+    """Further arrays, per row or rows x tokens, each passed to a function that names it.
+    "teacher", "returns", "old_values" and "trajectory_ids" replace what the methods below derive."""
 
     @property
     def rows(self) -> int:
@@ -97,6 +100,11 @@ class Script:
     def group_size(self) -> int:
         """Rows in the first group: in all of them, unless the target takes uneven groups."""
         return int(np.sum(self.group_ids == self.group_ids[0]))
+
+    @property
+    def present(self) -> Bools:
+        """The slots that are not padding, whether trained or not."""
+        return np.arange(self.width) < self.lengths[:, None]
 
     @property
     def stale(self) -> bool:
@@ -125,6 +133,31 @@ class Script:
 
     def token_values(self) -> Floats:
         return self.with_junk("values", self.values * self.mask)
+
+    def returns(self) -> Floats:
+        """What a critic should predict: by default the row's reward."""
+        return self.with_junk("returns", self.extras.get("returns", self.rewards[:, None]) * self.mask)
+
+    def old_values(self) -> Floats:
+        """The critic's estimates at sampling time. By default it has drifted as far as the policy."""
+        plain = self.but(junk={})
+        drifted = self.values + plain.logprobs("old") - plain.logprobs()
+        return self.with_junk("old_values", self.extras.get("old_values", drifted) * self.mask)
+
+    def teacher(self) -> Floats:
+        """A teacher's table. By default one fixed distribution for each sampled token."""
+        if "teacher" in self.extras:
+            return self.extras["teacher"]
+        logits = 1.5 * np.sin(1.7 * np.arange(self.vocab) + 2.3 * self.token_ids[..., None])
+        return np.asarray(logits - np.log(np.exp(logits).sum(-1, keepdims=True)))
+
+    def teacher_logprobs(self) -> Floats:
+        picked = np.take_along_axis(self.teacher(), self.token_ids[..., None], axis=-1)
+        return self.with_junk("teacher", picked[..., 0])
+
+    def trajectory_ids(self) -> Ints:
+        """Rows with one id are turns of one trajectory. By default each row is a whole one."""
+        return self.extras.get("trajectory_ids", np.arange(self.rows))
 
     def turns(self) -> Ints:
         """Each token's turn, from 0: a turn is a run of trained tokens."""
@@ -164,7 +197,8 @@ class Outcome:
     """The direction in which a target moves the policy: minus the gradient of its loss.
 
     Over several optimiser steps it is the mean of their gradients. An advantage function has no
-    loss, and its `weights` are the advantages of each token.
+    loss, and its `weights` are the advantages of each token. A critic's `weights` are minus its
+    loss's derivative in each value.
     """
 
     weights: Floats

@@ -34,6 +34,13 @@ class Feature(Enum):
     PAD_IS_EOS = "a pad id equal to the EOS id"
     UNEVEN_GROUPS = "groups of different sizes"
     MISSING_REWARDS = "missing rewards"
+    SHORT_GROUP = "a last group that is short of the group size"
+    TRAJECTORIES = "trajectories split into rows"
+    PACKED = "packed rows"
+    ENTROPIES = "entropies"
+    TEACHER = "a teacher"
+    RETURNS = "a critic's returns"
+    OLD_VALUES = "a critic's old values"
 
 
 @dataclass(frozen=True)
@@ -41,11 +48,13 @@ class Traits:
     """What a target can be shown, and what it claims about itself."""
 
     features: frozenset[Feature]
-    kind: Literal["loss", "advantage", "pairs"] = "loss"
+    kind: Literal["loss", "advantage", "pairs", "critic", "distillation"] = "loss"
     """A "pairs" target gets groups of two, the preferred response first."""
     trainer: bool = False
     """General-purpose code, where handling an odd input is no sign that the user will meet it."""
     float32: bool = False
+    half: bool = False
+    """It trains in half precision, but rounds to that only for a script that asks for `half`."""
     seconds_per_call: float = 0.001
     """Including any set-up for a new batch shape. Above 0.02 the audit uses fewer batches."""
     group_size: int | None = None
@@ -133,4 +142,8 @@ class Target(ABC):
 
     def with_kl(self) -> Target | None:
         """If its KL term is switched off, the same target with it on, for the KL checks alone."""
+        return None
+
+    def critic(self) -> Target | None:
+        """If its loss also trains a critic, that part as a target of kind "critic"."""
         return None

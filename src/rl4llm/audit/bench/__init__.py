@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, wraps
 from typing import Any, TypeVar
@@ -9,6 +10,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from rl4llm.audit.bench import batches
+from rl4llm.audit.bench.declared import Declared
+from rl4llm.audit.bench.source import described
 from rl4llm.audit.results.findings import Skip, gap
 from rl4llm.losses.script import Floats, Outcome, Role, Script
 from rl4llm.losses.target import CannotShow, Feature, Target
@@ -17,6 +20,17 @@ T = TypeVar("T")
 TOLERANCE = 1e-3
 """Far above float32 rounding and guards such as `+ 1e-6`, far below any fault on so small a batch."""
 
+LOSSES = ("loss", "pairs", "critic", "distillation")
+"""The kinds of target that return a loss."""
+NO_ADVANTAGES = "with zero advantages"
+
+KINDS = {
+    "loss": "a policy's loss",
+    "advantage": "an advantage function",
+    "pairs": "a loss on preference pairs",
+    "critic": "a critic's loss",
+    "distillation": "a distillation loss",
+}
 _LENGTHS = ((2, 5, 3, 4), (6, 2, 4, 7), (3, 3, 8, 2), (9, 4, 2, 5))
 
 
@@ -24,17 +38,17 @@ class Crash(Exception):
     """The audited code raised the exception that is this one's cause."""
 
     def __init__(self, error: BaseException, script: Script) -> None:
-        lines = str(error).strip().splitlines()
-        super().__init__(f"{type(error).__name__}: {lines[0][:300] if lines else ''}".rstrip(": "))
+        super().__init__(described(error))
         self.script = script
 
 
 class Bench:
     """Everything that a check may do to a target."""
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, declared: Declared | None = None) -> None:
         self.target = target
-        self.traits = target.traits
+        self.declared = declared or Declared()
+        self.traits = self.declared.narrowed(target.traits)
         self.calls = 0
         self.measured: dict[object, Any] = {}
         self.slow = self.traits.seconds_per_call > 0.02
@@ -43,6 +57,11 @@ class Bench:
     def has(self, *features: Feature) -> bool:
         """Whether the target can be shown any of these."""
         return any(feature in self.traits.features for feature in features)
+
+    @property
+    def follows_rewards(self) -> bool:
+        """Whether it is a policy gradient or a part of one, so that no rewards should mean no push."""
+        return self.traits.kind in ("loss", "advantage")
 
     @property
     def sees_stale(self) -> bool:
@@ -57,8 +76,7 @@ class Bench:
 
     def need_kind(self, *kinds: str) -> None:
         if self.traits.kind not in kinds:
-            what = {"advantage": "an advantage function", "pairs": "a loss on preference pairs"}
-            raise Skip(f"it does not apply to {what.get(self.traits.kind, 'a loss')}")
+            raise Skip(f"it does not apply to {KINDS[self.traits.kind]}")
 
     def need_weights(self) -> None:
         """Skip a check that reads token weights, if the gradient is not made of tokens' scores."""
@@ -122,6 +140,24 @@ class Bench:
         yield self.batch(1, 2, lengths=((2, 3),))
         yield self.batch(2, 4, rewards=((1.0, 0.0, 0.25, 0.0), (0.0, 1.0, 1.0, 0.5)), seed=1)
 
+    def one_choice(self, chances: Floats) -> Script:
+        """Rows of one free token, then EOS, with no rewards. Each choice comes equally often."""
+        count, size = len(chances), self.size(len(chances))
+        script = batches.without_signal(self.batch(count // math.gcd(count, size), size, lengths=((2,),)))
+        tokens = script.token_ids.copy()
+        tokens[:, 0] = np.resize(batches.content_ids(self.traits)[:count], script.rows)
+        script = script.but(token_ids=tokens)
+        script = batches.with_tables(script, batches.choosing(script, chances))
+        return (
+            script.but(extras={"teacher": script.tables["current"]}) if self.has(Feature.TEACHER) else script
+        )
+
+    def expected_push(self, script: Script) -> Floats:
+        """For a script of `one_choice`: the expected gradient in the logits of that choice."""
+        first = script.token_ids[:, 0]
+        chances = np.exp(script.logprobs()[:, 0]) / np.bincount(first)[first]
+        return np.asarray(chances @ self.gradient(script)[0][:, 0])
+
     def conditions(self, script: Script, stale: bool = True) -> Iterator[tuple[str, Script]]:
         """The script under each condition that wakes another term of a loss.
 
@@ -136,12 +172,12 @@ class Bench:
             late = batches.shifted(script, old=back, sampler=back + batches.noise(script, 0.1, 3))
             yield "with stale samples", late
         if self.has_side_terms:
-            yield "with zero advantages", batches.without_signal(script)
+            yield NO_ADVANTAGES, batches.without_signal(script)
 
     @cached_property
     def has_side_terms(self) -> bool:
         """Whether anything, such as a KL or entropy term, gives a gradient without advantages."""
-        if self.traits.kind == "pairs":
+        if not self.follows_rewards:
             return False
         script = batches.without_signal(self.batch())
         gradient, _ = self.gradient(batches.shifted(script, ref=batches.noise(script, 0.5, 1)))
@@ -150,6 +186,8 @@ class Bench:
     @cached_property
     def takes_float32(self) -> bool:
         """Code written for the float64 that it is normally given may refuse anything else."""
+        if self.declared.precision == "float64":
+            return False
         try:
             self.run(self.batch().but(float32=True))
         except Crash:
@@ -163,7 +201,7 @@ class Bench:
 
     @cached_property
     def _quietest(self) -> tuple[Role, float]:
-        if self.traits.kind == "pairs":
+        if not self.follows_rewards:
             return "current", 0.0
         script = self.batch()
         typical = max(float(np.linalg.norm(self.weights(script))), 1e-12)
@@ -179,7 +217,7 @@ class Bench:
     @cached_property
     def coupled(self) -> bool:
         """Whether one group's rewards reach another's gradient, as under a batch-level baseline."""
-        if self.traits.kind == "pairs":
+        if not self.follows_rewards:
             return False
         script = self.batch()
         first = script.group_ids == 0
@@ -190,7 +228,8 @@ class Bench:
     @cached_property
     def misread(self) -> float:
         """The share of the advantages' gradient that lies along no sampled token's score."""
-        return self.misreading(self.batch()) if self.has(Feature.LOGITS) else 0.0
+        by_tokens = self.has(Feature.LOGITS) and self.traits.kind != "distillation"
+        return self.misreading(self.batch()) if by_tokens else 0.0
 
     def misreading(self, script: Script) -> float:
         gradient = self.signal_gradient(script)

@@ -55,7 +55,7 @@ def build(
         rewards=np.zeros(len(per_row)),
         advantages=np.zeros(len(per_row)),
         group_ids=np.repeat(np.arange(len(lengths)), [len(group) for group in lengths]),
-        values=np.zeros(mask.shape),
+        values=np.full(mask.shape, 0.4 if traits.kind == "critic" else 0.0),
         eos_id=traits.eos_id,
         pad_id=traits.pad_id,
         temperature=traits.temperature or 1.0,
@@ -72,10 +72,10 @@ def _table(tokens: Ints, vocab: int, probability: float | None, rng: np.random.G
     else:
         others = np.linspace(-1.5, 1.5, vocab)[(np.arange(vocab) - tokens[..., None]) % vocab]
         chosen = np.full(tokens.shape, np.log(probability))
-    return _rescored(others, tokens, chosen)
+    return rescored(others, tokens, chosen)
 
 
-def _rescored(table: Floats, tokens: Ints, logprobs: Floats) -> Floats:
+def rescored(table: Floats, tokens: Ints, logprobs: Floats) -> Floats:
     """The table with these log-probabilities at the sampled tokens, the others in proportion."""
     chosen = np.arange(table.shape[-1]) == tokens[..., None]
     rest = np.log(np.where(chosen, 0.0, np.exp(table)).sum(-1, keepdims=True))
@@ -103,7 +103,7 @@ def shifted(script: Script, **offsets: ArrayLike) -> Script:
     for role in ROLES:
         if role in offsets:
             moved = plain.logprobs(role) + np.asarray(offsets[role], dtype=float)
-            table = _rescored(tables[role], script.token_ids, moved)
+            table = rescored(tables[role], script.token_ids, moved)
             tables[role] = np.where(script.mask[..., None], table, tables[role])
     return script.but(tables=tables)
 
@@ -128,6 +128,25 @@ def padded(script: Script, columns: int) -> Script:
         values=np.pad(script.values, spec),
         tables={r: np.pad(t, (*spec, (0, 0)), mode="edge") for r, t in script.tables.items()},
     )
+
+
+def holed(script: Script, positions: Sequence[int]) -> Script:
+    """The same responses with these positions masked, as a prompt's or a tool's tokens are."""
+    return script.but(mask=script.mask & ~np.isin(np.arange(script.width), positions))
+
+
+def reordered(script: Script, order: Ints) -> Script:
+    """These rows in this order, with the groups numbered afresh."""
+    turned = script.take(order)
+    return turned.but(group_ids=np.concatenate([[0], np.cumsum(np.diff(turned.group_ids) != 0)]))
+
+
+def choosing(script: Script, chances: Floats) -> Floats:
+    """A table that gives the rows' first tokens, in order of id, these chances, and then ends."""
+    table = np.full(script.tables["current"].shape, IMPOSSIBLE)
+    table[:, 0, np.unique(script.token_ids[:, 0])] = np.log(chances)
+    table[:, 1:, script.eos_id] = 0.0
+    return normalised(table)
 
 
 def with_tables(script: Script, current: Floats, **others: Floats) -> Script:

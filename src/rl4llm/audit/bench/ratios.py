@@ -27,6 +27,10 @@ class Slope:
     positive: float
     negative: float
 
+    @property
+    def is_plain(self) -> bool:
+        return max(abs(self.positive - 1), abs(self.negative - 1)) < 0.05
+
 
 @dataclass(frozen=True)
 class Branch:
@@ -82,10 +86,24 @@ def signs_of(weights: Floats) -> Floats:
 
 
 def measure_slope(bench: Bench, alone: Role | None = None) -> Slope:
+    """The old policy and the sampler move together, unless one role moves `alone`.
+
+    A baseline or a weight may read the old policy for ends of its own. So if moving that gives an odd
+    power, while moving the current policy gives exactly 1, the power is 1.
+    """
+    slope = _nudged(bench, alone)
+    if alone is None and slope.level != "none" and not slope.is_plain:
+        by_current = _nudged(bench, "current")
+        if by_current.is_plain:
+            return by_current
+    return slope
+
+
+def _nudged(bench: Bench, alone: Role | None) -> Slope:
     """Nudge the first token's ratio in rows of two lengths, and see which weights follow.
 
     Only the first rows of a large batch are nudged, so a ratio that is normalised over the batch
-    keeps nearly its slope. The old policy and the sampler move together, unless one role moves `alone`.
+    keeps nearly its slope.
     """
     own: dict[int, dict[int, float]] = {}
     spreads = False
@@ -99,7 +117,11 @@ def measure_slope(bench: Bench, alone: Role | None = None) -> Slope:
         step = np.zeros(script.mask.shape)
         for sign, row in rows.items():
             step[row, 0] = -sign * NUDGE  # towards the side that PPO never clips
-        if alone is not None:
+        if alone == "current":
+            after = bench.signal(
+                batches.shifted(script, current=step, ref=step * (bench.anchor == "current"))
+            )
+        elif alone is not None:
             after = bench.signal(batches.shifted(script, **{alone: -step}))
         else:
             after = bench.signal(batches.with_ratios(script, step, bench.anchor))
@@ -137,12 +159,19 @@ class Sweep:
     """
 
     def __init__(
-        self, bench: Bench, level: Level, side: int, rows: int = 32, sampler_only: bool = False
+        self,
+        bench: Bench,
+        level: Level,
+        side: int,
+        rows: int = 32,
+        sampler_only: bool = False,
+        rarer: bool = False,
     ) -> None:
         self.bench, self.side, self.sampler_only = bench, side, sampler_only
         self.per_token = 0.5 if level == "product" else 1.0
-        chance = 0.5 if side > 0 else 0.04  # leaves the old policy room for a ratio of 1/20
-        self.script = flat_batch(bench, signed_rewards(bench), rows, chance=chance)
+        # 0.04 leaves the old policy room for a ratio of 1/20.
+        self.chance = (0.5 if side > 0 else 0.04) * (0.6 if rarer else 1.0)
+        self.script = flat_batch(bench, signed_rewards(bench), rows, chance=self.chance)
         self.on_policy = bench.signal(self.script)
         signs = signs_of(self.on_policy)
         self.rows = {s: np.flatnonzero(signs == s) for s in (1, -1) if (signs == s).any()}

@@ -15,6 +15,7 @@ from types import ModuleType
 import numpy as np
 
 from rl4llm.audit.bench import Bench, Crash
+from rl4llm.audit.bench.declared import never
 from rl4llm.audit.results.findings import Check, Skip, example
 
 _FIRST = (
@@ -32,8 +33,29 @@ _FIRST = (
     "clipping",
     "options",
     "gae",
+    "entropy",
+    "trajectories",
+    "packing",
+    "critic",
+    "distillation",
+    "precision",
+    "expectation",
 )
 """The order of the report. Other families follow by name."""
+
+
+_ABOUT = {
+    "batch-split": "micro-batches",
+    "masked-rows": "masked-rows",
+    "non-finite.nan": "non-finite",
+    "non-finite.overflow": "non-finite",
+    "groups-mixed.uneven-groups": "uneven-groups",
+    "ties.short-group": "uneven-groups",
+    "ties.missing-reward": "missing-rewards",
+    "ties.lone-response": "lone-responses",
+    "ranks.groups": "split-groups",
+}
+"""The checks, by the start of their ids, that are wholly about an input which `--never` can rule out."""
 
 
 def _families() -> list[ModuleType]:
@@ -49,13 +71,23 @@ CHECKS: dict[str, tuple[str, Callable[[Bench], Check]]] = {
 
 def run_check(bench: Bench, name: str) -> Check:
     kind, check = CHECKS[name]
+    about = next((never(word) for start, word in _ABOUT.items() if name.startswith(start)), None)
+    ruled_out = bench.declared.flags
+    result = Check("skipped", "", unless=about) if about in ruled_out else _attempt(bench, check)
+    if result.status in ("fail", "warn", "error"):
+        result = replace(result, unless=result.unless or about)
+    if result.unless in ruled_out:
+        result = Check("skipped", f"{result.unless} rules this out")
+    return replace(result, id=name, kind=kind)
+
+
+def _attempt(bench: Bench, check: Callable[[Bench], Check]) -> Check:
     try:
         with np.errstate(all="ignore"):
-            result = check(bench)
+            return check(bench)
     except Skip as reason:
-        result = Check("skipped", str(reason))
+        return Check("skipped", str(reason))
     except Crash as crash:
         nothing = np.zeros((crash.script.rows, 0))
         shown = example("the batch on which it crashed", crash.script, nothing)
-        result = Check("error", f"it raised {crash}", example=shown)
-    return replace(result, id=name, kind=kind)
+        return Check("error", f"it raised {crash}", example=shown)

@@ -15,7 +15,8 @@ KIND = "log-probs misaligned"
 def logits(bench: Bench) -> Check:
     """The gradient of log softmax(z)[y] is onehot(y) - softmax(z), and of nothing else."""
     bench.need(Feature.LOGITS)
-    bench.need_kind("loss", "pairs")
+    if not bench.traits.logits_guessed:
+        bench.need_kind("loss", "pairs")
     if bench.misread > TOLERANCE:
         script = next(s for s in (*bench.small_batches(), bench.batch()) if _off(bench, s))
         size = bench.misreading(script)

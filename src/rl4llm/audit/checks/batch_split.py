@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from rl4llm.audit.bench import TOLERANCE, Bench
-from rl4llm.audit.results.findings import Check, Example, Skip, cosine, example, gap, moved, scale
+from rl4llm.audit.bench import LOSSES, NO_ADVANTAGES, TOLERANCE, Bench, draws
+from rl4llm.audit.checks.invariance import changed, side_share
+from rl4llm.audit.results.findings import Check, Example, Skip, cosine, example, gap, scale
 from rl4llm.losses.script import Layout, Script
 
 KIND = "batch split"
@@ -24,13 +25,16 @@ class _Trial:
     cosine: float
     rule: str
     example: Example
+    share: float | None = None
+    """Of the whole gradient, if the difference shows only in a KL or entropy term."""
 
 
 def equal_lengths(bench: Bench) -> Check:
     """With equal lengths every way of averaging agrees, so only a wrong overall factor shows."""
     cause = (
         "The loss is divided by the wrong count: once too often or too seldom by the number of "
-        "pieces, or by the tokens of a batch other than the one that this step trains on."
+        "pieces, or by the tokens of a batch other than the one that this step trains on. "
+        "A function is given the whole batch's counts as `total_tokens` and `total_rows`."
     )
     return _check(bench, _layouts(bench), equal=True, cause=cause)
 
@@ -42,13 +46,13 @@ def unequal_lengths(bench: Bench) -> Check:
         raise Skip("it accumulates no micro-batches")
     cause = (
         "A term is averaged over the tokens of each micro-batch, so tokens in short micro-batches "
-        "count for more. Divide by the whole batch's token count and sum the pieces."
+        "count for more. Divide by the whole batch's token count, `total_tokens`, and sum the pieces."
     )
     return _check(bench, layouts, equal=False, cause=cause)
 
 
 def _layouts(bench: Bench) -> list[Layout]:
-    bench.need_kind("loss", "pairs")
+    bench.need_kind(*LOSSES)
     layouts = [layout for layout in bench.traits.layouts if layout.pieces > 1 and layout.ranks == 1]
     if not layouts:
         raise Skip("it cannot be run in pieces")
@@ -59,13 +63,15 @@ def _check(bench: Bench, layouts: list[Layout], equal: bool, cause: str) -> Chec
     trials = [_worst(bench, layout, _scripts(bench, layout, equal)) for layout in layouts]
     figures = {_name(trial.layout): trial.size for trial in trials}
     bad = next((trial for trial in trials if trial.size > TOLERANCE), None)
+    if bad is None and not equal and not bench.traits.trainer and not bench.coupled:
+        bad = _drawn(bench, layouts[0])
     if bad is None:
         names = " or ".join(dict.fromkeys(_name(layout) for layout in layouts))
         return Check("pass", f"the same gradient as {names}{trials[0].rule}".rstrip(","), figures=figures)
     if bench.coupled and not bench.traits.trainer:
         matched = _worst(bench, bad.layout, [_matched(bench, bad.layout, equal)], plain=True)
         if matched.size < _BATCH_STATISTICS:
-            summary = f"as {_name(bad.layout)} the gradient {moved(bad.size)}"
+            summary = f"as {_name(bad.layout)} {changed(bad.size, bad.share)}"
             cause = (
                 "Its baseline or normaliser is a statistic of the batch, so each micro-batch has "
                 "its own. Work out advantages before splitting if that is not intended."
@@ -75,7 +81,7 @@ def _check(bench: Bench, layouts: list[Layout], equal: bool, cause: str) -> Chec
     if equal and bad.cosine < 0.99:
         cause = "A statistic or threshold, such as a mean or a quantile, is taken over each micro-batch."
     summary = (
-        f"as {_name(bad.layout)}{bad.rule} the gradient {moved(bad.size)} "
+        f"as {_name(bad.layout)}{bad.rule} {changed(bad.size, bad.share)} "
         f"(scale {bad.scale:.3g}, cosine {bad.cosine:.3g})"
     )
     if not bad.layout.rule_known:
@@ -88,7 +94,7 @@ def _check(bench: Bench, layouts: list[Layout], equal: bool, cause: str) -> Chec
             "For one mean over the whole step, sample all of its responses together."
         )
     figures |= {"scale": bad.scale, "cosine": bad.cosine}
-    return Check("fail" if fault else "warn", summary, cause, bad.size, bad.example, figures)
+    return Check("fail" if fault else "warn", summary, cause, bad.share or bad.size, bad.example, figures)
 
 
 def _scripts(bench: Bench, layout: Layout, equal: bool) -> Iterator[Script]:
@@ -113,23 +119,40 @@ def _worst(
     bench: Bench, layout: Layout, scripts: Iterator[Script] | list[Script], plain: bool = False
 ) -> _Trial:
     """The first trial that differs, or failing that the last."""
-    factor, rule = _rule(bench, layout)
-    trial = None
+    rule, trial = _rule(bench, layout), None
     for script in scripts:
         staged = bench.conditions(script, stale=not bench.traits.trainer)
         for condition, whole in [("on policy", script)] if plain else staged:
-            before, expected = bench.gradient(whole)
-            if not np.isfinite(before).all() or not before.any():
-                continue
-            after, got = (factor * x for x in bench.gradient(whole.but(layout=layout)))
-            shown = example(f"{_name(layout)} against one, {condition}", whole, got, expected)
-            figures = gap(after, before), scale(after, before), cosine(after, before)
-            trial = _Trial(layout, *figures, rule, shown)
-            if trial.size > TOLERANCE:
-                return trial
+            trial = _trial(bench, layout, rule, whole, condition) or trial
+            if trial is not None and trial.size > TOLERANCE:
+                side = condition == NO_ADVANTAGES
+                return replace(trial, share=trial.size * side_share(bench, script)) if side else trial
     if trial is None:
         raise Skip("it has no finite, non-zero gradient to compare with")
     return trial
+
+
+def _trial(bench: Bench, layout: Layout, rule: tuple[float, str], whole: Script, what: str) -> _Trial | None:
+    before, expected = bench.gradient(whole)
+    if not np.isfinite(before).all() or not before.any():
+        return None
+    after, got = (rule[0] * x for x in bench.gradient(whole.but(layout=layout)))
+    shown = example(f"{_name(layout)} against one, {what}", whole, got, expected)
+    return _Trial(layout, gap(after, before), scale(after, before), cosine(after, before), rule[1], shown)
+
+
+def _drawn(bench: Bench, layout: Layout) -> _Trial | None:
+    rule = _rule(bench, layout)
+
+    def differs(script: Script) -> _Trial | None:
+        # A mean over rows is right for pieces with as many rows each, which is how loops cut them.
+        sizes = np.bincount(script.group_ids)
+        if len(sizes) % layout.pieces or np.ptp(sizes) or not script.mask.any(1).all():
+            return None
+        trial = _trial(bench, layout, rule, script, draws.describe(script))
+        return trial if trial is not None and draws.is_real(bench, script, trial.size) else None
+
+    return draws.search(bench, differs)
 
 
 def _rule(bench: Bench, layout: Layout) -> tuple[float, str]:

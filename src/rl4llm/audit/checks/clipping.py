@@ -10,6 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from rl4llm.audit.bench import Bench, Crash, batches, ratios
+from rl4llm.audit.bench.declared import never
 from rl4llm.audit.results.findings import Check, Example, Skip, example, gap
 from rl4llm.errors import Rl4llmError
 from rl4llm.losses.target import Feature
@@ -67,6 +68,8 @@ def sides(bench: Bench) -> Check:
     findings = [_wrong_side(bench, side, figures) for side in (1, -1)]
     if any(findings):
         return min((f for f in findings if f is not None), key=lambda f: f.status != "fail")
+    if (by_probability := _bounded_in_probability(bench, found)) is not None:
+        return by_probability
     low, high, dual = figures.values()
     if low is not None and high is not None:
         summary = f"it clips the {found.slope.level} ratio to [{low:.5g}, {high:.5g}]"
@@ -90,8 +93,32 @@ def sides(bench: Bench) -> Check:
             return Check("fail", "its value is clipped but its gradient is not", cause, size, shown, figures)
         summary = f"it never clips: a ratio of 20 has {most:.2g} times the weight"
         cause = f"That is plain importance sampling, or the clipped term is lost. {_FORM}"
-        return Check("warn", summary, cause, size, shown, figures)
+        return Check("warn", summary, cause, size, shown, figures, unless=never("stale-samples"))
     raise Skip("it caps or softens its weights instead of clipping them")
+
+
+def _bounded_in_probability(bench: Bench, found: ratios.Response) -> Check | None:
+    """A trust region whose edge is at another ratio for a rarer token has no clip range."""
+    moves = []
+    for side in (1, -1):
+        if (cut := found.branches[side, side].cut) is None:
+            continue
+        usual, rare = (ratios.Sweep(bench, found.slope.level, side, rarer=rarer) for rarer in (False, True))
+        branch = rare.branches().get(side)
+        if branch is None or (
+            branch.cut is not None and abs(np.log(branch.cut / cut)) < 0.02 * abs(np.log(cut))
+        ):
+            return None
+        moves += [abs(s.chance * (1 - 1 / x)) for s, x in ((usual, cut), (rare, branch.cut)) if x is not None]
+    if not moves:
+        return None
+    figures: dict[str, float | str | None] = {"low": None, "high": None, "dual": None}
+    if len(moves) > 1 and np.ptp(moves) < 1e-3 * moves[0]:
+        summary = f"it stops pushing a token once its probability has moved by {moves[0]:.3g}, at any ratio"
+        return Check("pass", summary, figures=figures | {"probability": float(f"{moves[0]:.3g}")})
+    return Check(
+        "pass", "where it stops pushing a token depends on that token's probability", figures=figures
+    )
 
 
 def _range_excludes_one(bench: Bench) -> Check | None:

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from rl4llm.audit.bench import TOLERANCE, Bench, batches
+from rl4llm.audit.bench.declared import SINGLE_TURN
 from rl4llm.audit.results.findings import Check, Skip, example, gap, moved
 from rl4llm.losses.script import Script
 from rl4llm.losses.target import Feature
@@ -48,6 +49,7 @@ def _compare(bench: Bench) -> Check | None:
                 "Carry the next value and the running advantage over them unchanged.",
                 size,
                 example("masked tokens after the first, with a value of 7", holed, after, expected),
+                unless=SINGLE_TURN,
             )
     return None
 

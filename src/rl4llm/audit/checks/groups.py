@@ -12,11 +12,16 @@ from functools import partial
 import numpy as np
 
 from rl4llm.audit.bench import TOLERANCE, Bench, Crash, batches
+from rl4llm.audit.checks.invariance import drawn_order_difference
 from rl4llm.audit.results.findings import Check, Skip, example, gap, moved, scale
 from rl4llm.losses.script import Floats, Ints, Script
 from rl4llm.losses.target import Feature
 
 KIND = "groups mixed"
+_PAIRED_WRONGLY = (
+    "Advantages and responses are paired by position and wrongly: rows are sorted, transposed or "
+    "shifted on one side only, or a loop leaves one out."
+)
 _REWARDS = (1.0, 0.0, 0.3, 0.9, 0.1, 0.6, 0.2, 0.8, 0.45, 0.05, 0.7)
 
 
@@ -40,9 +45,7 @@ def _orders(script: Script) -> Iterator[Ints]:
 
 def _reordered(bench: Bench, script: Script, order: Ints) -> Floats:
     """The weights with the rows in this order, put back in the script's."""
-    turned = script.take(order)
-    runs = np.concatenate([[0], np.cumsum(np.diff(turned.group_ids) != 0)])
-    return bench.weights(turned.but(group_ids=runs))[np.argsort(order)]
+    return bench.weights(batches.reordered(script, order))[np.argsort(order)]
 
 
 def _cares_for_order(bench: Bench, script: Script, weights: Floats) -> bool:
@@ -65,12 +68,13 @@ def group_order(bench: Bench) -> Check:
         across, _, within = _orders(script)
         after = _reordered(bench, script, across)
         if (size := gap(after, before)) <= TOLERANCE:
+            if (drawn := drawn_order_difference(bench)) is not None:
+                return drawn.failure("with the groups in another order", _PAIRED_WRONGLY)
             return _order_within(bench, script, before, within)
     return Check(
         "fail",
         f"with the first group moved to the end of the batch the gradient {moved(size)}",
-        "Advantages and responses are paired by position and wrongly: rows are sorted, transposed or "
-        "shifted on one side only, or a loop leaves one out.",
+        _PAIRED_WRONGLY,
         size,
         example("the first group moved to the end, and shown back in its place", script, after, before),
     )

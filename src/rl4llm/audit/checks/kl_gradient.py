@@ -14,6 +14,7 @@ import numpy as np
 from scipy.optimize import nnls
 
 from rl4llm.audit.bench import Bench, Crash, batches
+from rl4llm.audit.bench.declared import never
 from rl4llm.audit.results.findings import Check, Skip, cosine, example, gap, percent, scale
 from rl4llm.losses.script import Floats, Ints, Script
 from rl4llm.losses.target import Feature
@@ -99,7 +100,9 @@ def expected_gradient(bench: Bench) -> Check:
         found = expected_gradient(Bench(sibling))
         status = "warn" if found.status == "fail" else found.status
         summary = f"it has no KL term; with one switched on, {found.summary}"
-        return replace(found, status=status, summary=summary)
+        return replace(
+            found, status=status, summary=summary, unless=never("kl-term") if status == "warn" else None
+        )
     bench.need(Feature.REF)
     bench.need_weights()
     language = _language(bench, (0.5, 0.5, 0.5))

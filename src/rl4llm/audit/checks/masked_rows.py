@@ -8,7 +8,7 @@ from contextlib import suppress
 import numpy as np
 
 from rl4llm.audit.bench import TOLERANCE, Bench, batches
-from rl4llm.audit.results.findings import STATUSES, Check, Skip, example, gap, moved, scale
+from rl4llm.audit.results.findings import STATUSES, Check, Skip, example, gap, moved, percent, scale
 from rl4llm.losses.script import Floats, Script
 from rl4llm.losses.target import Feature
 
@@ -19,7 +19,7 @@ Term = Callable[[Script], tuple[Floats, Floats]]
 
 def _pair(bench: Bench, groups: int = 1) -> tuple[Script, Script]:
     """Groups alone, and followed by as many wholly masked ones, which leaves their advantages be."""
-    bench.need_kind("loss")
+    bench.need_kind("loss", "critic", "distillation")
     bench.need(Feature.MASKED_ROWS)
     both = bench.batch(2 * groups, 2, lengths=((2, 3),))
     kept = both.group_ids < groups
@@ -39,6 +39,30 @@ def finite(bench: Bench) -> Check:
                 example=example(f"a masked group, {condition}", script, outcome.weights),
             )
     return Check("pass", "the gradient stays finite")
+
+
+def trained(bench: Bench) -> Check:
+    """A filter that runs after the advantages clears a row's mask, and leaves its advantage."""
+    _, both = _pair(bench)
+    bench.need_weights()
+    gone = ~both.mask.any(1)
+    for condition, script in bench.conditions(both):
+        if bench.has(Feature.JUNK):
+            script = script.but(junk={"token_advantages": script.advantages[:, None] * script.present})
+        outcome = bench.run(script)
+        gradient = np.nan_to_num(outcome.gradient(script))
+        leak, whole = (float(np.linalg.norm(x)) for x in (gradient[gone], gradient))
+        if leak > 1e-6 * whole:
+            description = f"a group masked out after its advantages were worked out, {condition}"
+            return Check(
+                "fail",
+                f"wholly masked rows are trained on, with {percent(leak / whole)} of the gradient's norm",
+                "The loss is not multiplied by the final mask. It trusts a masked row's advantage to be 0, "
+                "or uses the mask as it was before rows were filtered.",
+                leak / whole,
+                example(description, script, outcome.weights, np.where(script.mask, outcome.weights, 0.0)),
+            )
+    return Check("pass", "a row that is masked out has no gradient, though it keeps its advantage")
 
 
 def counted(bench: Bench) -> Check:
@@ -95,4 +119,4 @@ def _is_batch_statistic(bench: Bench, term: Term) -> bool:
     return bench.traits.trainer or gap(term(both)[0][: alone.rows], term(alone)[0]) < 0.1
 
 
-CHECKS = {"masked-rows.counted": counted, "masked-rows.finite": finite}
+CHECKS = {"masked-rows.counted": counted, "masked-rows.finite": finite, "masked-rows.trained": trained}

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from rl4llm.audit.bench import TOLERANCE, Bench, batches
-from rl4llm.audit.checks.invariance import first_difference
+from rl4llm.audit.bench import LOSSES, TOLERANCE, Bench, batches
+from rl4llm.audit.checks.invariance import drawn_difference, first_difference
 from rl4llm.audit.results.findings import Check, Skip, example, gap, moved, percent
 from rl4llm.losses.script import ROLES, Script
 from rl4llm.losses.target import Feature
@@ -29,16 +30,16 @@ def extra_columns(bench: Bench) -> Check:
     if not bench.has(Feature.PADDING):
         return _longer_neighbour(bench)
     change = "two more columns of padding"
-    found = first_difference(bench, bench.small_batches(), lambda s: batches.padded(s, 2), change)
+    widen = partial(batches.padded, columns=2)
+    found = first_difference(bench, widen, change) or drawn_difference(bench, widen, change)
     if found is None:
         return Check("pass", f"{change} change nothing")
-    summary = f"with {change} the gradient {moved(found.size)}"
-    return Check("fail", summary, _WIDTH_CAUSE, found.size, found.example, {"scale": found.scale})
+    return replace(found.failure(f"with {change}", _WIDTH_CAUSE), figures={"scale": found.scale})
 
 
 def _longer_neighbour(bench: Bench) -> Check:
     """For a target that pads by itself: lengthen another group's longest row, at equal tokens."""
-    if not bench.has(Feature.LOGITS):
+    if not bench.has(Feature.LOGITS) or bench.has(Feature.PACKED):
         bench.need(Feature.PADDING)
     narrow, wide = (
         bench.batch(4, lengths=((2, 3), (5,), a, b), width=9, probability=0.3)
@@ -64,18 +65,20 @@ def masked_values(bench: Bench) -> Check:
         "A sum, mean, extreme or normaliser along the row is taken before the mask is applied: look at "
         "sequence log-ratios, KL sums, whitening and the value after a response's last token."
     )
-    for fixed in _FAR_APART:
-        change = partial(_with_junk, fixed=fixed)
-        if found := first_difference(bench, bench.small_batches(), change, "junk in the masked slots"):
-            summary = f"with other finite values in masked slots the gradient {moved(found.size)}"
-            return Check("fail", summary, cause, found.size, found.example)
+    if bench.has(Feature.VALUES) and not bench.traits.trainer and bench.declared.padding is None:
+        cause += " If your rows are padded on the left, say so with --padding left."
+    changes, what = [partial(_with_junk, fixed=fixed) for fixed in _FAR_APART], "junk in the masked slots"
+    searches = [partial(first_difference, bench, change, what) for change in changes]
+    for search in (*searches, partial(drawn_difference, bench, changes[0], what)):
+        if (found := search()) is not None:
+            return found.failure("with other finite values in masked slots", cause)
     return Check("pass", "what masked slots hold changes nothing")
 
 
 def _with_junk(script: Script, fixed: dict[str, float]) -> Script:
     rng = np.random.default_rng(5)
-    junk = {role: rng.uniform(-4, -0.2, script.mask.shape) for role in ROLES}
-    names = ("values", "entropies", "token_advantages")
+    junk = {role: rng.uniform(-4, -0.2, script.mask.shape) for role in (*ROLES, "teacher")}
+    names = ("values", "entropies", "token_advantages", "returns", "old_values")
     others = {name: rng.uniform(1, 3, script.mask.shape) for name in names}
     others |= {role: np.full(script.mask.shape, value) for role, value in fixed.items()}
     scrambled = batches.normalised(rng.normal(size=script.tables["current"].shape))
@@ -84,7 +87,9 @@ def _with_junk(script: Script, fixed: dict[str, float]) -> Script:
 
 
 def masked_gradient(bench: Bench) -> Check:
-    bench.need_kind("loss", "pairs")
+    bench.need_kind(*LOSSES)
+    if bench.has(Feature.PACKED):
+        bench.need(Feature.PADDING)
     bench.need_weights()
     for script in bench.small_batches():
         for condition, staged in bench.conditions(script):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from rl4llm.audit.bench import TOLERANCE, Bench, batches, ratios
+from rl4llm.audit.bench.declared import never
 from rl4llm.audit.results.findings import Check, Skip, cosine, example, gap, moved, percent, scale
 from rl4llm.losses.script import Floats, Script
 from rl4llm.losses.target import Feature
@@ -52,6 +53,7 @@ def _at_temperature(bench: Bench, script: Script, value: float, condition: str) 
         size,
         example(description, script, bench.weights(tempered), bench.weights(script)),
         {"temperature": value, "scale": factor, "cosine": cosine(got, expected)},
+        unless=None if value == own else never("other-temperatures"),
     )
 
 
@@ -133,7 +135,7 @@ def correction(bench: Bench) -> Check:
     if -0.5 < power < 1.5:
         summary = f"it does not reweight for the sampler: at temperature 0.6, {left}"
         cause = "The sampler's log-probabilities are unused, or only mask or damp outliers."
-        return Check("warn", summary, cause, bias, shown, figures)
+        return Check("warn", summary, cause, bias, shown, figures, unless=never("sampler-mismatch"))
     summary = f"it reweights by (policy / sampler)^{power:.2g}: at temperature 0.6, {left}"
     cause = "The importance weight is upside down, applied twice, or not detached."
     return Check("fail", summary, cause, bias, shown, figures)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from rl4llm.audit.bench import TOLERANCE, Bench, batches, ratios
+from rl4llm.audit.bench.declared import never
 from rl4llm.audit.checks.clipping import both_signs_cut, stale_example
 from rl4llm.audit.results.findings import Check, Skip, example, gap
 from rl4llm.losses.script import Floats, Script
@@ -30,6 +31,7 @@ def direction(bench: Bench) -> Check:
     A coefficient c(log π) left attached adds c'·log π to the weight, which turns it round for
     unlikely tokens.
     """
+    bench.need_kind("loss", "advantage", "pairs")
     bench.need_weights()
     if bench.traits.kind != "pairs":
         bench.need(Feature.REWARDS, Feature.ADVANTAGES)
@@ -127,7 +129,7 @@ def stale_samples(bench: Bench) -> Check:
         if abs(power) > 0.1:
             summary = f"stale samples are reweighted by the ratio to the power {power:.2g}"
         cause = "The old log-probabilities are unused, tempered, or enter as a log-ratio."
-        return Check("warn", summary, cause, size, shown, figures)
+        return Check("warn", summary, cause, size, shown, figures, unless=never("stale-samples"))
     summary = f"stale samples are reweighted by the ratio to the power {power:.2g}, not 1"
     cause = "The ratio is upside down or applied twice, or an importance weight is not detached."
     return Check("fail", summary, cause, size, shown, figures)

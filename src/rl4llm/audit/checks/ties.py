@@ -7,7 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from rl4llm.audit.bench import TOLERANCE, Bench, batches
+from rl4llm.audit.bench import TOLERANCE, Bench, Crash, batches, draws
+from rl4llm.audit.bench.declared import never
 from rl4llm.audit.results.findings import Check, Skip, Status, example, gap
 from rl4llm.losses.script import Script
 from rl4llm.losses.target import Feature
@@ -15,6 +16,8 @@ from rl4llm.losses.target import Feature
 KIND = "ties and gaps"
 _BLOWN_UP = 30.0
 """Times an ordinary advantage. Normalising one outlier in a group of G gives at most about G."""
+_REAL_GAP = 1e-4
+"""Rewards closer than this take a continuous reward or rounding, which a user may not have."""
 _AWKWARD = (0.35, 0.1, 0.7, 0.3, 0.9, 1 / 3)
 """Rewards whose mean rounds to something else."""
 
@@ -44,6 +47,10 @@ def _blown_up(bench: Bench, script: Script, what: str, cause: str) -> Check | No
     return Check("fail", f"{what} make the gradient NaN", cause, None, example(what, script, weights))
 
 
+def _mild(finding: Check) -> Check:
+    return replace(finding, status="warn", unless=never("near-ties"))
+
+
 def _precisions(bench: Bench, script: Script) -> Iterator[Script]:
     yield script
     if not bench.traits.float32 and bench.takes_float32:
@@ -62,7 +69,7 @@ def equal_rewards(bench: Bench) -> Check:
     for script in (*simple, *_precisions(bench, awkward)):
         if (finding := _blown_up(bench, script, "equal rewards", cause)) is not None:
             # An epsilon that suits float64 is a fault only if the rewards come in float32.
-            return replace(finding, status="warn") if script.float32 and finding.size else finding
+            return _mild(finding) if script.float32 and finding.size else finding
     bench.need(Feature.REWARDS)
     if not bench.weights(_batch(bench, 8, (1.0,), (0.5,))).any():
         script = list(_precisions(bench, awkward))[-1]
@@ -75,6 +82,7 @@ def equal_rewards(bench: Bench) -> Check:
                 "keep that from being normalised up. Use 1e-6 or more in float32.",
                 excess,
                 example("equal rewards" + " in float32" * script.float32, script, weights),
+                unless=never("near-ties"),
             )
     return Check("pass", "groups whose rewards all tie have finite, ordinary advantages")
 
@@ -96,8 +104,97 @@ def one_outlier(bench: Bench) -> Check:
                 return finding
     nearly = _batch(bench, size, (*(0.35,) * (size - 2), 0.35 + 1e-6, 1.0))
     if finding := _blown_up(bench, nearly, f"{size - 1} nearly equal rewards and one other", cause):
-        return replace(finding, status="warn")
+        return _mild(finding)
     return Check("pass", f"{size - 1} rewards of 0.35 and one other give ordinary advantages")
+
+
+def any_gaps(bench: Bench) -> Check:
+    """Drawn rewards between 0 and 1, whose gaps range over seven orders of magnitude."""
+    bench.need_kind("loss", "advantage")
+    bench.need(Feature.REWARDS)
+    cause = (
+        "It divides by a spread that is small when some rewards are close and that does not bound the "
+        "numerator, as the other responses' deviation does not. Use the whole group's."
+    )
+
+    def blown_up(script: Script) -> Check | None:
+        plain = batches.with_tables(script, script.tables["current"]).but(values=0 * script.values)
+        in_range = script.rewards.min() >= 0 and script.rewards.max() <= 1
+        # Exact ties, empty rows and groups of one have their own checks.
+        if not in_range or not script.mask.any(1).all() or _smallest_gap(script) == 0:
+            return None
+        finding = _blown_up(bench, plain, f"rewards as close as {_smallest_gap(script):.1g}", cause)
+        if finding is None or finding.size is None:
+            return None
+        return finding if _smallest_gap(script) > _REAL_GAP else _mild(finding)
+
+    def fault(script: Script) -> Check | None:
+        finding = blown_up(script)
+        return finding if finding is not None and finding.status == "fail" else None
+
+    scripts = draws.clustered(bench)
+    found = draws.search(bench, fault, scripts) or draws.search(bench, blown_up, scripts)
+    return found or Check("pass", "rewards from 1e-7 to 1 apart give ordinary advantages")
+
+
+def _smallest_gap(script: Script) -> float:
+    groups = (np.sort(script.rewards[script.group_ids == group]) for group in np.unique(script.group_ids))
+    return float(min(np.diff(rewards).min() for rewards in groups))
+
+
+def short_group(bench: Bench) -> Check:
+    """A rollout that fails or is filtered out leaves code that is told a group size with too few rows."""
+    bench.need_kind("loss", "advantage")
+    bench.need(Feature.REWARDS)
+    bench.need(Feature.SHORT_GROUP)
+    cause = (
+        "A loop over `rows // group_size` groups never reaches the last rows, so their mean and deviation "
+        "stay 0 and the reward is divided by the epsilon alone. Group by id, or refuse such a batch."
+    )
+    shown = False
+    for size, left in dict.fromkeys(
+        (bench.size(n), min(left, bench.size(n) - 1)) for n, left in ((2, 1), (4, 3))
+    ):
+        whole = _batch(bench, size, (1.0, 0.0))
+        script = batches.reordered(_batch(bench, size, (1.0, 0.0), (1.0, 0.0)), np.arange(size + left))
+        try:
+            typical, weights = np.abs(bench.weights(whole)).max(), bench.weights(script)
+        except Crash:
+            continue
+        shown, what = True, f"a last group with {left} of its {size} responses"
+        if typical > 0 and (excess := float(np.nanmax(np.abs(weights), initial=0) / typical)) > _BLOWN_UP:
+            summary = f"{what} gets an advantage {excess:.3g} times the usual"
+            return Check("fail", summary, cause, excess, example(what, script, weights))
+    if not shown:
+        raise Skip("it refuses a batch whose last group is short")
+    return Check("pass", "a last group that is short gets ordinary advantages")
+
+
+def lone_response(bench: Bench) -> Check:
+    """With no peers there is no group baseline. Centring on the response itself leaves nothing to learn."""
+    bench.need_kind("loss", "advantage")
+    bench.need(Feature.REWARDS)
+    always = bench.traits.trained_group_size == 1
+    if bench.traits.trainer and not always:
+        raise Skip("it samples several responses to each prompt")
+    if not always:
+        bench.need(Feature.UNEVEN_GROUPS)
+    script = batches.build(bench.traits, [[2], [2]], [[1.0], [0.0]], probability=0.3)
+    try:
+        weights = bench.signal(script)
+    except Crash:
+        raise Skip("it refuses a group of one") from None
+    if np.isfinite(weights).all() and np.abs(weights).max() > 1e-9:
+        return Check("pass", "prompts with one response each still give a gradient")
+    result = "is 0" if np.isfinite(weights).all() else "is NaN"
+    return Check(
+        "fail" if always else "warn",
+        f"with one response to each prompt the gradient {result}",
+        "A response is its own baseline, and one reward has no deviation. For a group of one, use the "
+        "reward as it is or a baseline over the batch.",
+        1.0,
+        example("two prompts, one response each", script, weights),
+    )
 
 
 def missing_reward(bench: Bench) -> Check:
@@ -146,4 +243,7 @@ CHECKS = {
     "ties.equal-rewards": equal_rewards,
     "ties.one-outlier": one_outlier,
     "ties.missing-reward": missing_reward,
+    "ties.any-gaps": any_gaps,
+    "ties.short-group": short_group,
+    "ties.lone-response": lone_response,
 }

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
-from rl4llm.audit.bench import Bench
+from rl4llm.audit.bench import LOSSES, Bench, batches
+from rl4llm.audit.bench.declared import SINGLE_TURN, never
 from rl4llm.audit.results.findings import Check, Skip, example
 from rl4llm.losses.script import Bools, Floats, Script
 from rl4llm.losses.target import Feature
@@ -14,7 +16,8 @@ from rl4llm.losses.target import Feature
 KIND = "wrong tokens trained"
 _EOS_CAUSE = (
     "The mask stops short of EOS: it is built as `ids != pad_id` while the two ids are equal, or "
-    "it ends before the first EOS rather than after it. The model then never learns to stop."
+    "it ends before the first EOS rather than after it. The model then never learns to stop. "
+    "If your two ids differ, give them with --pad-id and --eos-id."
 )
 
 
@@ -25,7 +28,7 @@ def _live(weights: Floats) -> Bools:
 def _probes(bench: Bench, width: int = 6) -> list[Script]:
     """Code may rightly train only tokens chosen by entropy or probability, so a class of tokens
     counts as dropped only if none is trained in many rows, both alike and unalike."""
-    bench.need_kind("loss", "pairs")
+    bench.need_kind(*LOSSES)
     bench.need_weights()
     groups = -(-32 // bench.size())
     lengths = ((3, 5, 4, 4), (5, 3, 5, 4))
@@ -102,15 +105,22 @@ def pad_is_eos(bench: Bench) -> Check:
 
     scripts = [shared(script) for script in _probes(bench)]
     own_ids_differ = traits.pad_id != traits.eos_id and not traits.trainer
+    unless = never("pad-is-eos")
     note = "with the pad id equal to the EOS id, "
     if (found := _dropped(bench, scripts)) is not None:
-        return _finding(*found, note=note, warn=own_ids_differ)
+        return replace(_finding(*found, note=note, warn=own_ids_differ), unless=unless)
     script = scripts[0].take(np.flatnonzero(scripts[0].group_ids == 0))
     weights = bench.run(script).weights
     if (_live(weights) & ~script.mask).any():
         cause = "The mask does not end at the first EOS, so the padding after it is trained too."
         shown = example(note + "padding follows EOS", script, weights, weights * script.mask)
-        return Check("warn" if own_ids_differ else "fail", note + "padding is trained", cause, example=shown)
+        return Check(
+            "warn" if own_ids_differ else "fail",
+            note + "padding is trained",
+            cause,
+            example=shown,
+            unless=unless,
+        )
     return Check("pass", note + "EOS is trained and padding is not")
 
 
@@ -135,13 +145,13 @@ def unfinished(bench: Bench) -> Check:
 
 
 def prompt_and_tools(bench: Bench) -> Check:
-    bench.need_kind("loss", "pairs")
+    bench.need_kind(*LOSSES)
     bench.need_weights()
     script = bench.batch(1, 2, lengths=((6, 5),), probability=0.3)
     if not bench.has(Feature.HOLES):
         return _prompt(bench, script)
     position = np.arange(script.width)
-    whole, script = script, script.but(mask=script.mask & (position != 0) & (position != 2))
+    whole, script = script, batches.holed(script, (0, 2))
     cause = (
         "The mask is rebuilt from lengths or token ids, or one term of the loss uses another "
         "mask, so prompt and tool tokens are treated as the model's own."
@@ -152,12 +162,20 @@ def prompt_and_tools(bench: Bench) -> Check:
         if (live & ~staged.mask & (position < staged.lengths[:, None])).any():
             description = f"a masked prompt token and tool token in each row, {condition}"
             shown = example(description, staged, outcome.weights, outcome.weights * staged.mask)
-            return Check("fail", "masked prompt or tool tokens are trained", cause, example=shown)
+            return Check(
+                "fail", "masked prompt or tool tokens are trained", cause, example=shown, unless=SINGLE_TURN
+            )
     before, after = bench.signal(whole), bench.signal(script)
     if _live(before)[:, 3:].any() and not _live(after)[:, 3:].any():
         cause = "The mask is cut at its first 0, so all that follows a tool's output is lost."
         shown = example("a masked prompt token and tool token in each row", script, after)
-        return Check("fail", "no gradient reaches the tokens after a masked one", cause, example=shown)
+        return Check(
+            "fail",
+            "no gradient reaches the tokens after a masked one",
+            cause,
+            example=shown,
+            unless=SINGLE_TURN,
+        )
     return Check("pass", "masked prompt and tool tokens have no gradient")
 
 

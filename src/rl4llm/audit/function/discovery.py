@@ -9,7 +9,8 @@ import numpy as np
 
 from rl4llm.audit.bench import TOLERANCE, Bench, Crash, batches
 from rl4llm.errors import UsageError
-from rl4llm.losses.call import EOS_NAMES, PAD_NAMES, Call
+from rl4llm.losses.call import Call
+from rl4llm.losses.inputs import EOS_NAMES, PAD_NAMES
 from rl4llm.losses.script import Script
 from rl4llm.losses.target import Feature
 
@@ -21,10 +22,12 @@ def _kind(bench: Bench, call: Call) -> Found:
     outcome = bench.run(script)
     if outcome.loss is None:
         return {"kind": "advantage"}
+    if bench.traits.kind != "loss":
+        return {}
     if not call.names("logprobs", "logits"):
         raise UsageError(
             f"{bench.target.description.name} returns a scalar but takes no `logprobs` or `logits`: "
-            "add one, or return an advantage for each row"
+            "add one, take `values` for a critic's loss, or return an advantage for each row"
         )
     alternates = np.array_equal(np.sign(outcome.weights[:, 0]), np.resize([1, -1], script.rows))
     if alternates and not bench.has(Feature.REWARDS, Feature.ADVANTAGES):
@@ -46,8 +49,8 @@ def _signal_used(bench: Bench, call: Call) -> Found:
         changed = (bench.weights(script.but(**{name: other})) for other in others)
         if all(np.array_equal(after, before) for after in changed):
             why_not = dict.fromkeys(features, f"its {name} do not reach the gradient")
-            kept = bench.traits.features - set(features)
-            return {"features": kept, "why_not": {**bench.traits.why_not, **why_not}}
+            kept = bench.target.traits.features - set(features)
+            return {"features": kept, "why_not": {**bench.target.traits.why_not, **why_not}}
     return {}
 
 
@@ -62,7 +65,11 @@ def _group_size(bench: Bench, call: Call) -> Found:
         size = next((rows for rows in range(2, 65) if _runs(free, rows)), None)
     elif bench.has(Feature.REWARDS):
         size = _reach_of_a_reward(free)
-    return {} if size is None else {"group_size": size}
+    return (
+        {}
+        if size is None
+        else {"group_size": size, "features": bench.target.traits.features | {Feature.SHORT_GROUP}}
+    )
 
 
 def _runs(bench: Bench, rows: int) -> bool:
@@ -93,7 +100,7 @@ def _reach_of_a_reward(bench: Bench) -> int | None:
 def _special_tokens(bench: Bench, call: Call) -> Found:
     """Find pad and EOS ids that are built into the code, by putting each id inside a response."""
     told = call.names(*PAD_NAMES) and call.names(*EOS_NAMES)
-    if told or not call.names("token_ids") or bench.misread > TOLERANCE:
+    if told or bench.declared.pad_id is not None or not call.names("token_ids") or bench.misread > TOLERANCE:
         return {}
     traits, pads, ends = bench.traits, [], []
     for token in range(traits.vocab):

@@ -45,6 +45,8 @@ class Check:
     figures: Mapping[str, float | str | None] = field(default_factory=dict)
     id: str = ""
     kind: str = ""
+    unless: str | None = None
+    """The declaration that rules out the input on which this was found, such as `--single-turn`."""
 
 
 class Skip(Exception):

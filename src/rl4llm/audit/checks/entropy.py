@@ -1,0 +1,100 @@
+"""An entropy term must have a gradient, and as a bonus it must raise the entropy."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from rl4llm.audit.bench import TOLERANCE, Bench, Crash, batches
+from rl4llm.audit.results.findings import Check, Skip, cosine, example, gap, scale
+from rl4llm.core.spelling import parse_call, parse_value
+from rl4llm.losses.script import Script
+from rl4llm.losses.target import Feature
+
+KIND = "entropy term"
+_PEAKED, _FLAT = np.array([0.4, 0.27, 0.18, 0.15]), np.array([0.28, 0.26, 0.24, 0.22])
+"""Both above exp(-2), where -p log p of the sampled token alone pushes the same way as the entropy."""
+
+
+def bonus(bench: Bench) -> Check:
+    """With no advantages and every policy alike, what is left of the expected gradient is the entropy's."""
+    bench.need_kind("loss")
+    bench.need(Feature.REWARDS, Feature.ADVANTAGES)
+    bench.need_weights()
+    script = bench.one_choice(_PEAKED)
+    gradient, weights = bench.gradient(script)
+    if not np.isfinite(gradient).all() or np.abs(gradient).max() < 1e-9:
+        return _without_gradient(bench, script)
+    push, upwards = bench.expected_push(script), script.entropy_gradients()[0, 0]
+    lost_in_noise = np.linalg.norm(push) < TOLERANCE * np.linalg.norm(gradient[:, 0], axis=-1).mean()
+    if lost_in_noise or abs(cosine(push, upwards)) < 0.9:
+        return _without_gradient(bench, script)
+    if scale(push, upwards) > 0:
+        return Check("pass", "its entropy term raises the entropy", figures={"entropy": "raised"})
+    if _asked_for(bench, script):
+        return Check("pass", "it lowers the entropy, as it is set to", figures={"entropy": "lowered"})
+    outcome = bench.run(script)
+    direct = outcome.entropy_weights is not None and np.abs(outcome.entropy_weights[:, 0]).max() > 1e-9
+    got = np.where(script.mask, outcome.entropy_weights, 0.0) if direct else weights
+    what = "the weights on each position's entropy" if direct else "the tokens' weights"
+    return Check(
+        "fail",
+        "its entropy term pushes the entropy down",
+        "The entropy is added to the loss instead of subtracted, or is Σ p log p without its minus sign. "
+        "If a penalty is meant, give it a negative coefficient, or a negative entropy_bonus in --expect.",
+        2.0,
+        example(f"no advantages: {what}", script, got, -got),
+        {"entropy": "lowered"},
+    )
+
+
+def _asked_for(bench: Bench, script: Script) -> bool:
+    """Whether the user expects a negative bonus, or the term is the work of a number set below 0."""
+
+    def negative(value: object) -> bool:
+        return isinstance(value, int | float) and value < 0
+
+    if negative(parse_call(bench.declared.expect or "")[1].get("entropy_bonus")):
+        return True
+    below = {name for name, text in bench.target.description.settings.items() if negative(parse_value(text))}
+    if bench.traits.trainer:
+        return bool(below)
+    options = {option.name: option for option in bench.target.options()}
+    for variant in (variant for name in below & options.keys() for variant in options[name].variants[:3]):
+        with suppress(Crash):
+            if gap(Bench(variant()).expected_push(script), bench.expected_push(script)) > 0.1:
+                return True
+    return False
+
+
+def _without_gradient(bench: Bench, quiet: Script) -> Check:
+    """Two batches that differ in entropy alone: their losses may differ only if the gradient knows of it."""
+    plain = bench.batch(1, 2, lengths=((2,),), probability=0.3)
+    sharper = batches.rescored(3 * plain.tables["current"], plain.token_ids, plain.logprobs())
+    pairs = [(quiet, bench.one_choice(_FLAT))]
+    if bench.has(Feature.ENTROPIES, Feature.LOGITS) and not bench.has(Feature.TEACHER):
+        pairs.append((plain, batches.with_tables(plain, sharper)))
+    for first, second in pairs:
+        before, after = bench.run(first), bench.run(second)
+        if before.loss is None or after.loss is None:
+            break
+        size = float(np.abs(before.weights).sum())
+        by_tokens = replace(before, entropy_weights=None, logit_gradient=None).gradient(first)
+        unmoved = gap(after.weights, before.weights) < 1e-5 and gap(before.gradient(first), by_tokens) < 1e-5
+        # Without advantages any token weight would itself account for a change in the loss.
+        if unmoved and (first is plain or size < 1e-9) and abs(after.loss - before.loss) > 1e-5 * size + 1e-7:
+            return Check(
+                "fail",
+                "its loss changes with the entropy, but no gradient flows through that term",
+                "The entropy is computed under no_grad, detached, or turned into a float, so the bonus "
+                "shifts the logged loss and does nothing else.",
+                1.0,
+                example("two policies of different entropy get these same weights", first, before.weights),
+                {"entropy": "no gradient"},
+            )
+    raise Skip("it has no entropy term")
+
+
+CHECKS = {"entropy.bonus": bonus}
