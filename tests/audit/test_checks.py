@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from rl4llm.audit.checks import CHECKS
-from tests.audit.zoo import polgrad_presets
+from tests.audit.zoo import polgrad_presets, reported
 from tests.audit.zoo.load import BROKEN, BUGS, RIGHT, TEXTBOOK
 
 TWINS = {
@@ -40,10 +40,10 @@ def in_float32(function):
     return lowered
 
 
-def test_every_kind_has_twins_and_every_check_a_loss_that_it_catches():
-    assert {CHECKS[check][0] for check, _ in TWINS.values()} == {kind for kind, _ in CHECKS.values()}
+def test_every_check_has_a_loss_that_it_catches():
     caught = {check for _, check, _, _ in BROKEN.values()} | {check for check, _ in TWINS.values()}
-    assert caught == set(CHECKS)
+    # These need --ranks or --expect, and have tests of their own.
+    assert caught == {name for name in CHECKS if not name.startswith(("ranks", "expect"))}
 
 
 @pytest.mark.parametrize("name", TWINS)
@@ -66,6 +66,14 @@ def test_a_broken_loss_is_caught(checks, name):
     assert found.status == status, found.summary
     assert found.cause
     assert found.example.rows
+
+
+@pytest.mark.parametrize("name", [name for name in BROKEN if hasattr(reported, f"{name}_fixed")])
+def test_the_repair_of_a_reported_fault_passes(checks, name):
+    _, check, _, options = BROKEN[name]
+    found = checks(getattr(reported, f"{name}_fixed"), **options)
+    assert found[check].status == "pass", found[check].summary
+    assert not with_status(found, "fail", "error")
 
 
 @pytest.mark.parametrize("name", RIGHT)

@@ -3,7 +3,7 @@
 import runpy
 from pathlib import Path
 
-from tests.audit.zoo import broken, broken_batches, broken_terms, right, right_designs  # noqa: F401
+from tests.audit.zoo import broken, broken_batches, broken_terms, reported, right, right_designs  # noqa: F401
 from tests.audit.zoo.parts import BROKEN
 
 EXAMPLES = Path(__file__).parents[3] / "examples" / "losses"

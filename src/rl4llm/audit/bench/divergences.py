@@ -17,7 +17,7 @@ from scipy.special import expit, softmax
 
 from rl4llm.losses.script import Floats
 
-_MATCH = 1e-3
+_MATCH, _EXACT = 1e-3, 1e-8
 
 
 def _descent(student: Floats, slope: Floats) -> Floats:
@@ -77,11 +77,18 @@ class Divergence:
 
 
 def identify(students: Floats, teachers: Floats, pushes: Floats) -> Divergence | None:
-    """The simplest divergence with these directions. `students` and `teachers` are log-probabilities."""
+    """The simplest divergence that fits these directions about as well as any.
+
+    `students` and `teachers` are log-probabilities. A fixed tolerance would not do: a Jensen-Shannon
+    divergence with its mixture's weights exchanged is within 0.1% of a skewed KL at β = 0.1.
+    """
+    fits = []
     for softened, name in itertools.product((False, True), _FAMILIES):
-        if (found := _fitted(name, softened, students, teachers, _unit(pushes))) is not None:
-            return found
-    return None
+        fits.append(_fitted(name, softened, students, teachers, _unit(pushes)))
+        if fits[-1][0] < _EXACT:
+            break
+    enough = min(_MATCH, max(_EXACT, 10 * min(error for error, _ in fits)))
+    return next((found for error, found in fits if error < enough), None)
 
 
 def _unit(array: Floats) -> Floats:
@@ -90,7 +97,7 @@ def _unit(array: Floats) -> Floats:
 
 def _fitted(
     name: str, softened: bool, students: Floats, teachers: Floats, pushes: Floats
-) -> Divergence | None:
+) -> tuple[float, Divergence]:
     count, direction, _ = _FAMILIES[name]
 
     def decoded(free: Floats) -> Divergence:
@@ -102,8 +109,8 @@ def _fitted(
         s, t = (softmax(x / trial.temperature, axis=-1) for x in (students, teachers))
         return np.nan_to_num(_unit(direction(s, t, *trial.weights)) - pushes, nan=1.0).ravel()
 
+    fits = []
     for start in itertools.product(*[(-1.5, 1.5)] * count, *[(0.5,)] * softened):
         free = least_squares(errors, start, method="lm", max_nfev=150).x if start else np.zeros(0)
-        if np.abs(errors(free)).max() < _MATCH:
-            return decoded(free)
-    return None
+        fits.append((float(np.abs(errors(free)).max()), decoded(free)))
+    return min(fits, key=lambda fit: fit[0])

@@ -231,7 +231,8 @@ def _returns_a_loss(target: FunctionTarget) -> bool:
 def _lifted(target: FunctionTarget) -> FunctionTarget:
     """With its casts to half precision lifted, if it has any: only then does lifting change a digit."""
     bench, lifted = Bench(target), target.called_with(lifted=True).having(half=True)
-    script = bench.batch(3, rewards=((1.0, 0.0, 0.3), (0.2, 0.9)))
+    # bfloat16 counts exactly up to 256.
+    script = bench.batch(3, lengths=((2, 5, 61, 47),), rewards=((1.0, 0.0, 0.3), (0.2, 0.9)))
     script = batches.shifted(
         script.but(values=batches.noise(script, 0.5, 4)), old=batches.noise(script, 0.1, 2)
     )
