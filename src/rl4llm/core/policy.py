@@ -98,6 +98,10 @@ class Policy:
         np.add.at(gradient.swapaxes(0, 1), self.rows, dlogits.swapaxes(0, 1))
         return gradient
 
+    def push(self, direction: Array) -> PerEdge:
+        """How fast each prompt's logits move along its own direction, given as `pullback` gives it."""
+        return direction if self.rows is None else direction.take(self.rows, axis=1)
+
     def combine(self, gradients: Array, prompt_weights: Array) -> Array:
         """The weighted sum of the prompts' gradients, in the shape of `params`."""
         weighted = gradients * prompt_weights[:, None, None]

@@ -19,6 +19,7 @@ from rl4llm.core.sampler import Sampler
 from rl4llm.core.task import Task
 from rl4llm.errors import Rl4llmError, UsageError
 from rl4llm.methods.results import FIGURES, Run, Training, signature_of
+from rl4llm.networks.transformer import Transformer
 
 __all__ = ["load_training", "save_training"]
 
@@ -36,6 +37,7 @@ _RUN_FIELDS = {
 _TRAINING_FIELDS_2 = {"budget": (int, type(None)), "lag": int, "request": str}
 _RUN_FIELDS_2 = {"old": (str, type(None)), "origin": str}
 _SAMPLER_FIELDS = {"temperature": float, "top_k": (int, type(None)), "noise": float, "seed": int}
+_POLICY, _TRANSFORMER = ("params", "rows", "base"), ("paths", "inputs", "vocab", "seed", "fit_kl")
 _ALWAYS = {"reward", "entropy", "kl_to_ref", "length"}
 _DAMAGE = (
     ValueError,
@@ -75,7 +77,7 @@ def save_over(training: Training, path: Path) -> Path:
     arrays: dict[str, Any] = {
         "description": np.array(json.dumps(description)),
         "prompt_weights": first.prompt_weights,
-        **{f"reference.{name}": getattr(first.reference, name) for name in ("params", "rows", "base")},
+        **{f"reference.{name}": getattr(first.reference, name, None) for name in _POLICY + _TRANSFORMER},
     }
     for index, run in enumerate(training.runs):
         own = {"steps": run.steps, "params": run.params, **run.curves}
@@ -143,7 +145,7 @@ def _training(arrays: Mapping[str, Array], file: Path) -> Training:
             f"{file} has format {description['format']!r}, and this version reads up to format {FORMAT}: "
             "upgrade rl4llm"
         )
-    reference = Policy(arrays["reference.params"], arrays.get("reference.rows"), arrays.get("reference.base"))
+    reference, shape = _reference(arrays)
     fields = _typed(description, _TRAINING_FIELDS)
     runs = tuple(_run(arrays, index, own, reference) for index, own in enumerate(description["runs"]))
     if description["format"] > 1:
@@ -151,10 +153,23 @@ def _training(arrays: Mapping[str, Array], file: Path) -> Training:
         fields["sampler"] = Sampler(**_typed(description["sampler"], _SAMPLER_FIELDS))
         if not isinstance(json.loads(fields["request"]), dict):
             raise TypeError("a request that is no mapping")
-    if not runs or reference.logits.shape != tuple(fields["signature"][:3]):
+    if not runs or shape != tuple(fields["signature"][:3]):
         raise ValueError("no run, or a reference of another shape")
     fields["signature"] = tuple(map(float, fields["signature"]))
     return Training(**fields, runs=runs)
+
+
+def _reference(arrays: Mapping[str, Array]) -> tuple[Policy, tuple[int, ...]]:
+    """With the shape of its logits, which for a transformer are left unworked so that no torch is needed."""
+    params = arrays["reference.params"]
+    if "reference.inputs" not in arrays:
+        table = Policy(params, arrays.get("reference.rows"), arrays.get("reference.base"))
+        return table, table.logits.shape
+    paths, inputs, vocab, seed, fit_kl = (arrays[f"reference.{name}"] for name in _TRANSFORMER)
+    network = Transformer(
+        params, paths=paths, inputs=inputs, vocab=int(vocab), seed=int(seed), fit_kl=float(fit_kl)
+    )
+    return network, (*inputs.shape[:2], network.vocab)
 
 
 def _typed(description: Mapping[str, Any], kinds: Mapping[str, Any]) -> dict[str, Any]:

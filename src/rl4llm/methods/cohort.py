@@ -141,3 +141,14 @@ class Cohort:
         gradient = self.task.reference.combine(self.gradients(update), self.task.prompt_weights)
         rates = np.reshape(learning_rate, (-1,) + (1,) * (self.params.ndim - 1))
         self.params, self.updates = self.adam.step(self.params, gradient, rates), self.updates + 1
+
+
+class NetworkCohort(Cohort):
+    """A network's logits take a pass to find, so each seed's policy is kept until its next update."""
+
+    _made: tuple[int, list[Policy]] | None = None
+
+    def policies(self) -> list[Policy]:
+        if self._made is None or self._made[0] != self.updates:
+            self._made = self.updates, super().policies()
+        return list(self._made[1])

@@ -8,11 +8,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from rl4llm.core.arrays import Array
+from rl4llm.core.network import NetworkPolicy
 from rl4llm.core.policy import Policies
 from rl4llm.core.sampler import Sampler
 from rl4llm.errors import UsageError
 from rl4llm.methods.behaviour import Behaviour
-from rl4llm.methods.cohort import Cohort, Update
+from rl4llm.methods.cohort import Cohort, NetworkCohort, Update
 from rl4llm.methods.method import Method
 from rl4llm.methods.recorder import Recorder
 from rl4llm.methods.results import Run
@@ -79,7 +80,10 @@ class Trainer:
     def start(self, unfinished: Run | None = None) -> None:
         """From the reference, or from where an unfinished run was last checkpointed."""
         method, context, plan = self.method, self.method.context, self.plan
-        if context.expected or not method.samples:
+        exact = context.expected or not method.samples
+        if isinstance(context.task.reference, NetworkPolicy):
+            self.cohort: Cohort = NetworkCohort(context.task, 1 if exact else len(context.seeds))
+        elif exact:
             self.cohort = Cohort(context.task, 1)
         else:
             from rl4llm.methods.compiled import CompiledCohort
