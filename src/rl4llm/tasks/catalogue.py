@@ -11,7 +11,7 @@ from rl4llm.core.spelling import canonical
 from rl4llm.core.task import Task
 from rl4llm.core.usercode import describe, load_object, names_a_file
 from rl4llm.errors import Rl4llmError, UsageError, flag, unknown
-from rl4llm.tasks import long
+from rl4llm.tasks import agents, long
 from rl4llm.toy_language import default_testbed, eos_testbed
 
 _FLAGS = {"seed": "--task-seed"}
@@ -35,6 +35,11 @@ TASKS = {
     "chain-eos": Recipe("eos's reward at up to 256 tokens or any length", long.chain_eos),
     "steps": Recipe("32 tokens or any length, all of which must be right", long.steps, ignores=_UNSEEDED),
     "steps-dense": Recipe("as steps, paying for each right token", long.steps_dense, ignores=_UNSEEDED),
+    "guess": Recipe("3 turns to guess a hidden token from noisy hints", agents.guess, ignores=_UNSEEDED),
+    "tool": Recipe(
+        "3 turns; answer at once, or pay for a tool that can fail", agents.tool, ignores=_UNSEEDED
+    ),
+    "trail": Recipe("50 turns or any number; an early purchase, then signs", agents.trail, ignores=_UNSEEDED),
     "reward-model": Recipe(
         "default under a learned proxy reward", default_testbed, variants.reward_model_task
     ),
