@@ -48,6 +48,14 @@ class Tables(NamedTuple):
     tokens: Tokens
 
 
+class Replies(NamedTuple):
+    """The language's `thresholds`, a uniform draw for each token, and room for the branch that it picks."""
+
+    thresholds: Array
+    luck: Array
+    branches: Array
+
+
 def _slots(policy: Policy, task: Task, shared: bool) -> Array:
     rows = np.arange(task.language.n_states) if policy.rows is None else policy.rows
     first = np.arange(task.n_prompts) * (0 if shared else policy.params.shape[1])
@@ -142,13 +150,19 @@ class CompiledCohort(Cohort):
         draws = uniforms(streams, (task.n_prompts, math.prod(shape), language.length))
         edges, mask = np.zeros(draws.shape, dtype=np.intp), np.zeros(draws.shape, dtype=bool)
         nodes = np.zeros(draws.shape[:-1], dtype=np.intp)
-        _walk(self._of(source or self.sampler), among, language.successors, draws, edges, mask, nodes)
+        replies = None
+        if language.chances is not None:
+            replies = Replies(language.thresholds, uniforms(streams, draws.shape[1:]), np.zeros_like(edges))
+        tables = self._of(source or self.sampler)
+        _walk(tables, among, language.successors, draws, edges, mask, nodes, replies)
         prompts, outcomes = _blank(lead)
         endings = nodes.reshape(lead) - language.n_states
         if task.chances is not None:
             upto = task.chances[prompts, endings].cumsum(-1)
             outcomes = (upto[..., :-1] / upto[..., -1:] <= uniforms(streams, (*lead[1:], 1))).sum(-1)
-        return Rollouts(task, prompts, edges.reshape(*lead, -1), mask.reshape(*lead, -1), endings, outcomes)
+        edges, mask = edges.reshape(*lead, -1), mask.reshape(*lead, -1)
+        branches = None if replies is None else replies.branches.reshape(edges.shape)
+        return Rollouts(task, prompts, edges, mask, endings, outcomes, branches)
 
     def logprobs(self, rollouts: Rollouts, source: Source | None = None) -> Array:
         edges, mask = _flat(rollouts.edges), _flat(rollouts.mask)
@@ -236,7 +250,14 @@ def _fill(tables: Tables) -> None:
 
 @compiled
 def _walk(
-    tables: Tables, among: Array, successors: Array, draws: Array, edges: Array, mask: Array, nodes: Array
+    tables: Tables,
+    among: Array,
+    successors: Array,
+    draws: Array,
+    edges: Array,
+    mask: Array,
+    nodes: Array,
+    replies: Replies | None,
 ) -> None:
     states, vocab = successors.shape[1], len(tables.tokens)
     probs, likeliest = tables.probs, tables.likeliest
@@ -259,7 +280,14 @@ def _walk(
                         token += upto <= draws[seed, prompt, response, position]
                     edges[seed, prompt, response, position] = cell * vocab + token
                     mask[seed, prompt, response, position] = True
-                    nodes[seed, prompt, response] = successors[graph, _index(node), _index(token)]
+                    move = token
+                    if replies is not None:
+                        branch, luck = 0, replies.luck[seed, prompt, response, position]
+                        for other in range(len(replies.thresholds)):
+                            branch += replies.thresholds[other, cell * vocab + token] <= luck
+                        replies.branches[seed, prompt, response, position] = branch
+                        move = token * (len(replies.thresholds) + 1) + branch
+                    nodes[seed, prompt, response] = successors[graph, _index(node), _index(move)]
 
 
 @compiled
