@@ -89,7 +89,9 @@ def optimal_policy(task: Task, beta: float) -> Policy:
     environment's chances stay as they are. Under a hidden prompt it is one policy, the best on average.
     """
     logprobs = log_softmax(_tilted(task, beta)[0])
-    return task.reference.with_params(logprobs[:1]) if task.hidden_prompt else Policy.from_logprobs(logprobs)
+    if task.hidden_prompt:
+        return Policy(logprobs[:1], base=np.zeros(logprobs.shape))
+    return Policy.from_logprobs(logprobs)
 
 
 def optimal_logprobs(task: Task, beta: float) -> Optimum:

@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import ClassVar
 
 import numpy as np
 
+from rl4llm.core.adam import LEARNING_RATE
 from rl4llm.core.arrays import LOG_ZERO, Array, PerEdge, log_softmax, row_sums
 
 
@@ -21,6 +23,9 @@ class Policy:
     params: Array
     rows: Array | None = None
     base: Array | None = None
+
+    # Adam's usual one in these parameters.
+    learning_rate: ClassVar[float] = LEARNING_RATE
 
     @classmethod
     def from_logprobs(cls, logprobs: PerEdge) -> "Policy":

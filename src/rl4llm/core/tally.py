@@ -42,6 +42,8 @@ def tallied(task: Task) -> Tally | None:
 
 
 def _spread(policy: Policy, origins: Array) -> Policy:
+    if len(origins) == policy.probs.shape[1]:
+        return policy
     rows = origins if policy.rows is None else policy.rows[origins]
     spread = Policy(policy.params, rows, None if policy.base is None else policy.base.take(origins, axis=1))
     vars(spread).update(

@@ -12,6 +12,7 @@ from rl4llm.core.task import Task
 from rl4llm.core.usercode import describe, load_object, names_a_file
 from rl4llm.errors import Rl4llmError, UsageError, flag, unknown
 from rl4llm.tasks import agents, long
+from rl4llm.tasks.network import with_network
 from rl4llm.toy_language import default_testbed, eos_testbed
 
 _FLAGS = {"seed": "--task-seed"}
@@ -68,6 +69,8 @@ def make_task(
     seed: int | None = None,
     concentration: float | None = None,
     share_positions: bool = False,
+    network: str | None = None,
+    network_seed: int | None = None,
     held_out: Sequence[int] = (),
     reward_offset: float = 0.0,
     reward_scale: float = 1.0,
@@ -76,6 +79,7 @@ def make_task(
 
     An option left at None keeps the task's own default. A user's function gets the options that are given.
     `share_positions` gives a finite-state task one softmax per (prompt, state), whatever the position.
+    `network="transformer"` makes the policy a small transformer, fitted to the reference from `network_seed`.
     """
     given = {
         "vocab": vocab,
@@ -95,6 +99,10 @@ def make_task(
     else:
         task = _build(name, recipe.build, {key: options[key] for key in options if key not in recipe.ignores})
         task = recipe.vary(task) if recipe.vary else task
+    if network not in (None, "none"):
+        task = with_network(task, network, network_seed or 0)
+    elif network_seed is not None:
+        raise UsageError("--network-seed is the seed of a network's fit: add --network transformer")
     task = task.holding_out(*held_out) if held_out else task
     return task.shifted(reward_offset, reward_scale)
 

@@ -1,12 +1,13 @@
 """A user's reward of the tokens as a task, with one softmax per prefix."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from rl4llm.core.arrays import Array
-from rl4llm.core.language import MAX_RESPONSES, PAD, prefix_tree
+from rl4llm.core.language import MAX_RESPONSES, PAD, Language, prefix_tree
 from rl4llm.core.policy import Policy
 from rl4llm.core.task import Task
 from rl4llm.core.ties import settled
@@ -39,22 +40,32 @@ def custom_task(
     check_sizes(vocab, length, prompts, eos)
     language = prefix_tree(vocab, length, eos, prompts, "use finite_state_task for long responses")
     responses = [tuple(t for t in row if t != PAD) for row in language.responses(MAX_RESPONSES).tolist()]
-    checked = Checked("reward", reward, numbers)
-    scores = [checked(x, tokens) for x in range(prompts) for tokens in responses]
-    checked.confirm()
-    if len(set(map(len, scores))) > 1:
-        raise UsageError("reward must return one number, or the same count of numbers for every response")
-    parts = settled(np.reshape(scores, (prompts, len(responses), 1, -1)))
+    task = scored_task(name, language, reward, responses, prompts)
     if callable(reference):
         prefixes: list[Tokens] = [()]
         for parent in range(language.layer_offsets[-2]):
             prefixes += [(*prefixes[parent], token) for token in range(vocab) if token != eos]
         given = Reference(reference, vocab)
         reference = given.logits([[given(x, prefix) for prefix in prefixes] for x in range(prompts)])
-    uniform = Policy(np.zeros((prompts, language.n_states, vocab)))
-    outcomes = settled(parts.sum(-1))
-    policy = Task(name, language, uniform, outcomes).policy(reference)
-    return Task(name, language, policy, outcomes, parts=parts if parts.shape[-1] > 1 else None)
+    return replace(task, reference=task.policy(reference))
+
+
+def scored_task(
+    name: str,
+    language: Language,
+    reward: Callable[[int, Tokens], ArrayLike],
+    responses: list[Tokens],
+    prompts: int,
+) -> Task:
+    """The task with a uniform reference. `responses` are the language's, as `reward` takes them."""
+    checked = Checked("reward", reward, numbers)
+    scores = [checked(x, tokens) for x in range(prompts) for tokens in responses]
+    checked.confirm()
+    if len(set(map(len, scores))) > 1:
+        raise UsageError("reward must return one number, or the same count of numbers for every response")
+    parts = settled(np.reshape(scores, (prompts, len(responses), 1, -1)))
+    uniform = Policy(np.zeros((prompts, language.n_states, language.vocab)))
+    return Task(name, language, uniform, settled(parts.sum(-1)), parts=parts if parts.shape[-1] > 1 else None)
 
 
 def check_sizes(vocab: int, length: int, prompts: int, eos: int | None) -> None:
