@@ -6,7 +6,8 @@ shows what a baseline is for.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -106,7 +107,21 @@ class Lab:
     steps: int
     seed: int
     offsets: tuple[float, ...]
-    runs: tuple[Curves, ...]
+    runs: tuple[Curves, ...] = field(repr=False)
+
+    def __str__(self) -> str:
+        return str(_report().lab_summary(self))
+
+    def _repr_html_(self) -> str:
+        return _report().lab_summary(self).html()
+
+    def to_pandas(self) -> Any:
+        """A pandas.DataFrame with a row per offset, baseline and step."""
+        return _report().lab_frame(self)
+
+    def figure(self, offset: float | None = None) -> Any:
+        """A new matplotlib figure of the runs at one offset, by default the first."""
+        return _report().lab_figure(self, self.offsets[0] if offset is None else offset)
 
     def run(self, baseline: str, offset: float = 0.0) -> Curves:
         return {(run.baseline, run.offset): run for run in self.runs}[baseline, offset]
@@ -115,6 +130,12 @@ class Lab:
         """The sampled variance with no baseline over this run's; None if this run's is 0."""
         own = float(run.variance.mean())
         return float(self.run("none", run.offset).variance.mean()) / own if own else None
+
+
+def _report() -> Any:
+    from rl4llm.report import lab
+
+    return lab
 
 
 @known_keywords()

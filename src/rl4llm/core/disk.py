@@ -1,6 +1,5 @@
 """Reading text as people save it, and writing so that a failure loses nothing."""
 
-import codecs
 import os
 import secrets
 from collections.abc import Iterator
@@ -14,19 +13,16 @@ _FIGURES = (".png", ".svg", ".pdf", ".eps", ".jpg", ".jpeg", ".tif", ".tiff", ".
 
 def read_text(path: Path) -> str:
     """A text file in UTF-8, in UTF-16 with a byte-order mark, or in Windows-1252, with newlines as \\n."""
+    from bs4 import UnicodeDammit
+
     try:
         data = path.read_bytes()
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}. Check the path") from error
-    marked = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    for encoding in ("utf-16",) if marked else ("utf-8-sig", "cp1252"):
-        try:
-            text = data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            return text.replace("\r\n", "\n").replace("\r", "\n")
-    raise UsageError(f"{path} is not readable as text: save it as UTF-8")
+    text = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"]).unicode_markup if data else ""
+    if text is None or "\0" in text:
+        raise UsageError(f"{path} is not readable as text: save it as UTF-8")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def names_a_figure(path: Path) -> bool:

@@ -1,4 +1,4 @@
-"""Values as people type them: quoted or not, one or a list, or a range."""
+"""Values as people type them, in a flag, a grid or a trainer's file: quoted or not, a list or a range."""
 
 import math
 import re
@@ -14,20 +14,41 @@ Reader = Callable[[str, Any], Any]
 
 _RANGE = re.compile(r"([0-9]{1,18})\s*\.\.\s*([0-9]{1,18})")
 _WHOLE_NUMBERS = re.compile(r"(0|[1-9][0-9]*)(\s*,\s*(0|[1-9][0-9]*))+")
+_SEPARATED = re.compile(r"[-+−]?[0-9.]+(e[-+]?[0-9]+)?([,'\s]+[-+−]?[0-9.]+(e[-+]?[0-9]+)?)+,?", re.I)
+_TRUTHS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
+
+
+def numeric(value: Any) -> int | float | None:
+    """The number that a value or its text stands for, if any. NaN and truth values are none."""
+    if isinstance(value, str):
+        value = parse_value(value.replace("−", "-").replace("∞", "inf"))
+    return (
+        value if isinstance(value, int | float) and not isinstance(value, bool) and value == value else None
+    )
+
+
+def truth(value: Any) -> bool | None:
+    """True or False for true, yes, on and 1 and for their opposites, in any case; otherwise None."""
+    return _TRUTHS.get(str(value).strip().lower())
+
+
+def separated(value: Any) -> bool:
+    """Whether it is digits with a comma, an apostrophe or a space among them, as in 0,04 or 2 048."""
+    return isinstance(value, str) and bool(_SEPARATED.fullmatch(value.strip()))
 
 
 def unquoted(key: str, value: Any) -> Any:
-    """A number or truth value, if that is what the text says."""
+    """A number, true or false, if that is what the text says."""
     if not isinstance(value, str):
         return value
-    text = value.strip().replace("−", "-").replace("∞", "inf")
-    if re.fullmatch(r"[-+0-9.eE\s]*,[-+0-9.,eE\s]*", text):
+    if separated(value):
         raise UsageError(
-            f"{key} = {value!r} is ambiguous: write a number with a point and no comma, "
+            f"{key} = {value!r} is ambiguous: write a number with a point and no comma or space, "
             "and several as a list such as [0.1, 0.5]"
         )
-    parsed = parse_value(text)
-    return parsed if isinstance(parsed, int | float) else text
+    if (found := numeric(value)) is not None:
+        return found
+    return parsed if isinstance(parsed := parse_value(value), bool) else value.strip()
 
 
 def integer(low: int, high: float = 2**32 - 1) -> Reader:
@@ -48,7 +69,7 @@ def real(low: float = -1e100, high: float = 1e100, *, above: bool = False) -> Re
 
 
 def switch(key: str, value: Any) -> bool:
-    return flag(key, unquoted(key, value))
+    return flag(key, value if (said := truth(value)) is None else said)
 
 
 def text(key: str, value: Any) -> str:

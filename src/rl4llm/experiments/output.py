@@ -11,11 +11,11 @@ from typing import Any
 from rl4llm.core.disk import names_a_figure
 from rl4llm.errors import Rl4llmError
 from rl4llm.experiments import catalogue
-from rl4llm.experiments.kit.shape import Outcome, conclude
+from rl4llm.experiments.kit.shape import Outcome, book_table, conclude, summary_of
 from rl4llm.report.data import to_json, write_csv
 from rl4llm.report.page import write_page
 from rl4llm.report.style import save
-from rl4llm.report.terminal import Table, bullets, say, show
+from rl4llm.report.terminal import Table, say, show
 
 GALLERY = "index.html"
 
@@ -55,19 +55,8 @@ def attempt(name: str, out: Path | None) -> Attempt:
     return Attempt(name, outcome, tuple(files), error, time.perf_counter() - start)
 
 
-def book_table(outcome: Outcome) -> Table:
-    rows = [(each.what, each.book, str(each.ours)) for each in outcome.quoted]
-    return Table(("figure", "the book rl-for-llms", "this run"), rows)
-
-
 def show_outcome(outcome: Outcome) -> None:
-    say(f"{outcome.name}: {outcome.question}", "bold")
-    say(outcome.setup)
-    say()
-    bullets(outcome.answer)
-    if outcome.quoted:
-        say()
-        show(book_table(outcome))
+    summary_of(outcome).show()
     say()
 
 

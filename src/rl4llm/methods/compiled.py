@@ -1,6 +1,7 @@
-"""The compiled twin of `Cohort`: sampling, `grad_log_likelihood` and Adam, around any method's weights.
+"""The compiled twin of `Cohort`, around any method's weights.
 
-A step visits few of a task's states, so a softmax is taken only where a response passes.
+A step visits few of a task's states, so a softmax is taken only where a response passes. That takes a
+softmax, a walk and a score of its own, which tests hold to `Cohort`'s at each step. Adam is `core`'s.
 """
 
 import math
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple
 import numba
 import numpy as np
 
-from rl4llm.core.adam import BETA1, BETA2, EPSILON
+from rl4llm.core import adam
 from rl4llm.core.arrays import LOG_ZERO, Array
 from rl4llm.core.kernels import Tokens, compiled, tokens_of
 from rl4llm.core.policy import Policy
@@ -25,6 +26,7 @@ from rl4llm.methods.cohort import Cohort, Source, Streams, Update, uniforms
 NEGLIGIBLE = 1e-200
 # An unsigned index spares the check for a negative one.
 _index: Any = np.uint32
+_update = numba.njit(inline="always", error_model="numpy")(adam.update)
 
 
 class Tables(NamedTuple):
@@ -184,8 +186,7 @@ class CompiledCohort(Cohort):
         edges, weights = self._weighted(update)
         weights *= task.prompt_weights[:, None]
         self.updates += 1
-        rates = np.full(len(self), learning_rate / (1 - BETA1**self.updates))
-        unbias = 1 / (1 - BETA2**self.updates)
+        rates, unbias = adam.corrections(np.full(len(self), learning_rate), self.updates)
         self.passing.clear()
         _ascend(self.tables, edges, weights, extra, rates, unbias, self.first, self.second, self.whole)
         self.whole = False
@@ -338,10 +339,8 @@ def _gradients(tables: Tables, edges: Array, weights: Array, slots: Array, gradi
 def _adam(rate: float, unbias: float, gradient: Array, first: Array, second: Array, params: Array) -> None:
     """One update in place, which leaves each parameter's change where its gradient was."""
     for i in range(len(params)):
-        mean = BETA1 * first[i] + (1 - BETA1) * gradient[i]
+        moved, mean, second[i] = _update(params[i], first[i], second[i], gradient[i], rate, unbias)
         first[i] = 0.0 if abs(mean) < NEGLIGIBLE else mean
-        second[i] = BETA2 * second[i] + (1 - BETA2) * gradient[i] * gradient[i]
-        moved = params[i] + rate * mean / (math.sqrt(second[i] * unbias) + EPSILON)
         gradient[i], params[i] = moved - params[i], moved
 
 

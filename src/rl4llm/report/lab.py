@@ -1,5 +1,6 @@
 """The lab's summary, JSON and figures."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +10,7 @@ from rl4llm.core.disk import names_a_figure
 from rl4llm.lab import ACTIONS, BASELINES, BATCH, CONTEXTS, LAST_STEPS, Curves, Lab
 from rl4llm.report import terminal
 from rl4llm.report.data import to_json, write_csv
+from rl4llm.report.summary import Summary, data_frame
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -78,12 +80,24 @@ def _verdict(lab: Lab, offset: float) -> str:
     return f"{text} {_WHY_MORE}" if abs(offset) < 1 else text
 
 
-def show_lab(lab: Lab) -> None:
-    terminal.say(
+def _setup(lab: Lab) -> str:
+    return (
         f"REINFORCE on {CONTEXTS} contexts and {ACTIONS} actions: {lab.steps} steps of {BATCH} samples, "
         f"seed {lab.seed}. Variance is one sample's, averaged over the steps; the final reward is the mean "
         f"of the last {min(LAST_STEPS, lab.steps)} batches."
     )
+
+
+def lab_summary(lab: Lab) -> Summary:
+    tables = {_rewards(offset): _table(lab, offset) for offset in lab.offsets}
+    header = ["rewards", *_table(lab, lab.offsets[0]).header]
+    rows = [[rewards, *row] for rewards, table in tables.items() for row in table.rows]
+    verdicts = [f"Rewards of {_rewards(offset)}. {_verdict(lab, offset)}" for offset in lab.offsets]
+    return Summary("The REINFORCE lab", [terminal.Table(header, rows, (0, 1))], verdicts, about=_setup(lab))
+
+
+def show_lab(lab: Lab) -> None:
+    terminal.say(_setup(lab))
     for offset in lab.offsets:
         terminal.say()
         terminal.say(f"Rewards of {_rewards(offset)}, with the running mean as the baseline", "bold")
@@ -164,10 +178,19 @@ def write_lab(lab: Lab, out: Path, *, with_data: bool) -> list[Path]:
         save(lab_figure(lab, offset), first.with_stem(first.stem + suffix))
         for offset, suffix in zip(lab.offsets, suffixes, strict=True)
     ]
-    rows = (
+    if with_data and first != out:
+        written.append(write_csv(first.with_suffix(".csv"), _rows(lab)))
+    return written
+
+
+def lab_frame(lab: Lab) -> Any:
+    return data_frame(_rows(lab))
+
+
+def _rows(lab: Lab) -> Iterator[dict[str, Any]]:
+    return (
         {"reward_offset": run.offset, "baseline": run.baseline, "step": step}
         | {name: getattr(run, name)[step] for name in ("reward", "variance", "exact_variance")}
         for run in lab.runs
         for step in range(lab.steps)
     )
-    return [*written, write_csv(first.with_suffix(".csv"), rows)] if with_data and first != out else written

@@ -7,7 +7,7 @@ import jinja2
 
 from rl4llm.core.disk import write_text
 from rl4llm.report.data import FORMAT
-from rl4llm.report.terminal import pieces
+from rl4llm.report.terminal import pieces, printable_lines
 
 # How many characters of a table fit across a page 1,280 pixels wide, and what a cell's padding takes.
 _WIDTH, _PADDING = 130, 3
@@ -25,6 +25,11 @@ def render(template: str, **values: Any) -> str:
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
+        finalize=_without_controls,
     )
     environment.globals["pieces"] = lambda table: pieces(table, _WIDTH, _PADDING)
     return environment.get_template(template).render(format=FORMAT, **values)
+
+
+def _without_controls(value: Any) -> Any:
+    return printable_lines(value) if type(value) is str else value

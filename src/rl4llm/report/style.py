@@ -15,7 +15,7 @@ from matplotlib.rcsetup import cycler
 from matplotlib.text import Text
 
 from rl4llm.core.disk import replacing
-from rl4llm.report.terminal import printable
+from rl4llm.report.terminal import printable, printable_lines
 from rl4llm.report.ticks import ensure_ticks
 
 # The Okabe–Ito colours and Paul Tol's muted ones, both made for colour-blind readers.
@@ -88,11 +88,11 @@ class _Drawing(Figure):
         for axis in (axis for axes in self.axes for axis in (axes.xaxis, axes.yaxis)):
             ensure_ticks(axis)
             # Names on an axis are written afresh at each drawing, by its formatter.
-            if any(_lines(label.get_text()) != label.get_text() for label in axis.get_ticklabels()):
+            if any(printable_lines(label.get_text()) != label.get_text() for label in axis.get_ticklabels()):
                 names = axis.get_major_formatter()
-                axis.set_major_formatter(lambda x, place, names=names: _lines(names(x, place)))
+                axis.set_major_formatter(lambda x, place, names=names: printable_lines(names(x, place)))
         for text in self.findobj(Text):
-            text.set_text(_lines(text.get_text()))
+            text.set_text(printable_lines(text.get_text()))
 
     def draw(self, renderer: Any) -> None:
         self.tidy()
@@ -107,10 +107,6 @@ class _Drawing(Figure):
         """For a notebook that has not imported pyplot."""
         self.savefig(picture := io.BytesIO(), format="png", dpi=100)
         return picture.getvalue()
-
-
-def _lines(text: str) -> str:
-    return "\n".join(map(printable, text.split("\n")))
 
 
 @contextmanager

@@ -12,17 +12,23 @@ from rl4llm.report.terminal import Table
 
 @dataclass(frozen=True)
 class Summary:
+    """`about` is a paragraph under the heading."""
+
     heading: str
     tables: Sequence[Table]
     notes: Sequence[str]
+    about: str = ""
 
     def __str__(self) -> str:
         notes = "\n".join(f"- {terminal.printable(note)}" for note in self.notes)
-        parts = [terminal.printable(self.heading), *map(terminal.as_text, self.tables), notes]
+        top = "\n".join(map(terminal.printable, filter(None, (self.heading, self.about))))
+        parts = [top, *map(terminal.as_text, self.tables), notes]
         return "\n\n".join(filter(None, parts))
 
     def show(self) -> None:
         terminal.say(self.heading, "bold")
+        if self.about:
+            terminal.say(self.about)
         for table in self.tables:
             terminal.say()
             terminal.show(table)

@@ -45,6 +45,10 @@ def printable(text: str) -> str:
     return "".join(character for character in spaced if unicodedata.category(character)[0] != "C")
 
 
+def printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
+
+
 def console(*, stderr: bool = False) -> Console:
     terminal = (sys.stderr if stderr else sys.stdout).isatty()
     return Console(
@@ -55,7 +59,7 @@ def console(*, stderr: bool = False) -> Console:
 def say(text: str = "", style: str = "") -> None:
     """One paragraph. A terminal wraps it at words; a pipe gets it as one line."""
     out = console()
-    out.print(Text("\n".join(map(printable, text.split("\n"))), style=style), soft_wrap=not out.is_terminal)
+    out.print(Text(printable_lines(text), style=style), soft_wrap=not out.is_terminal)
 
 
 def _least_widths(table: Table) -> list[int]:

@@ -1,110 +1,87 @@
-"""Cells on this machine's cores. Workers are child processes on pipes, so no port is opened.
+"""Cells on this machine's cores, in loky's worker processes. They talk over pipes, so no port is opened.
 
-The standard library's pools give up on every pending job when one process dies, and cannot say whose it was.
+A pool fails all its jobs when one process dies. So each worker is a pool, and a death is one cell's.
 """
 
 import os
-import pickle
-import queue
-import subprocess
-import sys
+import signal
 import tempfile
 import threading
+import time
 from collections import deque
 from collections.abc import Generator, Sequence
-from contextlib import suppress
+from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
+from functools import cache
 
-from rl4llm.sweep.cell import CRASHED, Cell, Outcome
+from loky import ProcessPoolExecutor
+
+from rl4llm.sweep.cell import CRASHED, Cell, Outcome, run_cell
 
 ATTEMPTS = 3
-# Ctrl-C is for the sweep to handle.
-_START = (
-    "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN); "
-    "from rl4llm.sweep.worker import serve; serve()"
-)
 # As on Dask's workers. Threads would compete with the other workers, and change the order of sums.
 ONE_THREAD = dict.fromkeys(
     ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"), "1"
 )
 
 
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-class _Worker:
-    """A process that is started when it is needed, and again if it dies."""
-
-    def __init__(self, scratch: str) -> None:
-        self.environment = (
-            os.environ | ONE_THREAD | {"TMPDIR": scratch, "PYTHONPATH": os.pathsep.join(sys.path)}
-        )
-        self.process: subprocess.Popen[bytes] | None = None
-        self.starting, self.stopped = threading.Lock(), False
-
-    def run(self, cell: Cell) -> Outcome:
-        for _ in range(ATTEMPTS):
-            with self.starting:
-                if self.stopped:
-                    break
-                process = self.process = self.process or subprocess.Popen(
-                    [sys.executable, "-P", "-u", "-c", _START],
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    env=self.environment,
-                )
-            assert process.stdin
-            assert process.stdout
-            try:
-                pickle.dump(cell, process.stdin)
-                process.stdin.flush()
-                return pickle.load(process.stdout)
-            except (EOFError, OSError, pickle.UnpicklingError):
-                self.close()
-        return CRASHED
-
-    def stop(self) -> None:
-        """From another thread."""
-        with self.starting:
-            self.stopped = True
-            if process := self.process:
-                process.kill()
-
-    def close(self) -> None:
-        process, self.process = self.process, None
-        if process:
-            with suppress(OSError), process:
-                process.kill()
-            process.wait()
-
-
 def run_locally(cells: Sequence[Cell], workers: int) -> Generator[tuple[Cell, Outcome], None, None]:
     """Each cell with its outcome, as they finish."""
-    waiting = deque(cells)
-    done: queue.SimpleQueue[tuple[Cell, Outcome] | Exception] = queue.SimpleQueue()
-
-    def feed(worker: _Worker) -> None:
-        try:
-            with suppress(IndexError):
-                while cell := waiting.popleft():
-                    done.put((cell, worker.run(cell)))
-        except Exception as error:
-            done.put(error)
-        finally:
-            worker.close()
-
+    waiting = deque((cell, 1) for cell in cells)
+    running: dict[Future[Outcome], tuple[int, Cell, int]] = {}
     with tempfile.TemporaryDirectory(prefix="rl4llm-", ignore_cleanup_errors=True) as scratch:
-        pool = [_Worker(scratch) for _ in range(min(workers, len(cells)))]
-        threads = [threading.Thread(target=feed, args=(worker,), daemon=True) for worker in pool]
-        for thread in threads:
-            thread.start()
+        pools = [_pool(scratch) for _ in range(min(workers, len(cells)))]
+        idle = list(range(len(pools)))
         try:
-            for _ in cells:
-                if isinstance(finished := done.get(), Exception):
-                    raise finished
-                yield finished
+            while waiting or running:
+                while waiting and idle:
+                    place, (cell, attempt) = idle.pop(), waiting.popleft()
+                    running[_submit(pools[place], cell)] = place, cell, attempt
+                for future in wait(running, return_when=FIRST_COMPLETED).done:
+                    place, cell, attempt = running.pop(future)
+                    idle.append(place)
+                    if not isinstance(future.exception(), BrokenExecutor):
+                        yield cell, future.result()
+                        continue
+                    pools[place] = _pool(scratch)
+                    if attempt < ATTEMPTS:
+                        waiting.appendleft((cell, attempt + 1))
+                    else:
+                        yield cell, CRASHED
         finally:
-            waiting.clear()
-            for worker, thread in zip(pool, threads, strict=True):
-                worker.stop()
-                thread.join()
+            for pool in pools:
+                pool.shutdown(kill_workers=True)
+
+
+def _pool(scratch: str) -> ProcessPoolExecutor:
+    """Ctrl-C is for the sweep to handle, and a user's `queue.py` must not stand in for Python's."""
+    environment = ONE_THREAD | {"TMPDIR": scratch, "PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1"}
+    return ProcessPoolExecutor(
+        1, env=environment, initializer=signal.signal, initargs=(signal.SIGINT, signal.SIG_IGN)
+    )
+
+
+def _submit(pool: ProcessPoolExecutor, cell: Cell) -> Future[Outcome]:
+    try:
+        return pool.submit(_in_worker, cell, os.getpid())
+    except BrokenExecutor as death:
+        failed: Future[Outcome] = Future()
+        failed.set_exception(death)
+        return failed
+
+
+def _in_worker(cell: Cell, sweep: int) -> Outcome:
+    _settle(sweep)
+    return run_cell(cell)
+
+
+@cache
+def _settle(sweep: int) -> None:
+    """Users' prints go to standard error, and no worker outlives the sweep, even in the middle of a cell."""
+
+    def watch() -> None:
+        while os.getppid() == sweep:
+            time.sleep(0.2)
+        os._exit(0)
+
+    os.dup2(2, 1)
+    threading.Thread(target=watch, daemon=True).start()

@@ -6,6 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from loky import cpu_count
+
 from rl4llm.analyses.sweeps import Sweep
 from rl4llm.core.disk import output_folder
 from rl4llm.core.options import known_keywords
@@ -14,7 +16,7 @@ from rl4llm.errors import Rl4llmError, UsageError, whole
 from rl4llm.report.sweep import remove_reports, write_reports
 from rl4llm.sweep.cluster import check_scheduler, run_on_cluster
 from rl4llm.sweep.grid import read_grid
-from rl4llm.sweep.local import cores, run_locally
+from rl4llm.sweep.local import run_locally
 from rl4llm.sweep.plan import plan
 from rl4llm.sweep.store import Store
 from rl4llm.sweep.summary import Contest, gathered
@@ -53,7 +55,7 @@ def run_sweep(
         check_scheduler(scheduler)
         if workers is not None:
             raise UsageError("--workers counts local processes, and a cluster has its own: leave one out")
-    workers = cores() if workers is None else whole("--workers", workers, 1, MAX_WORKERS)
+    workers = cpu_count() if workers is None else whole("--workers", workers, 1, MAX_WORKERS)
     points, folder = plan(checked), output_folder(out)
     store, cells = Store(folder), {point.cell.key: point.cell for point in points}
     outcomes = {key: found for key in cells if (found := store.load(key)) and not found.error}

@@ -2,10 +2,13 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 from matplotlib.figure import Figure
 
 from rl4llm.experiments.kit.data import Amount, Data, Row
+from rl4llm.report.summary import Summary, data_frame
+from rl4llm.report.terminal import Table
 
 
 @dataclass(frozen=True)
@@ -41,9 +44,29 @@ class Outcome:
     rows: tuple[Row, ...] = field(repr=False)
     _draw: Callable[[Data], Figure] = field(repr=False)
 
+    def __str__(self) -> str:
+        return str(summary_of(self))
+
+    def _repr_html_(self) -> str:
+        return summary_of(self).html()
+
+    def to_pandas(self) -> Any:
+        """`rows` as a pandas.DataFrame."""
+        return data_frame(self.rows)
+
     def figure(self) -> Figure:
         """A new matplotlib figure of the rows."""
         return self._draw(Data(self.rows))
+
+
+def book_table(outcome: Outcome) -> Table:
+    rows = [(each.what, each.book, str(each.ours)) for each in outcome.quoted]
+    return Table(("figure", "the book rl-for-llms", "this run"), rows)
+
+
+def summary_of(outcome: Outcome) -> Summary:
+    tables = [book_table(outcome)] if outcome.quoted else []
+    return Summary(f"{outcome.name}: {outcome.question}", tables, outcome.answer, about=outcome.setup)
 
 
 def conclude(name: str, experiment: Experiment, data: Data) -> Outcome:
