@@ -58,11 +58,16 @@ def describe(log: ProbeLog) -> list[str]:
             early, late = figure(*_mean(values[:span])), figure(*_mean(values[-span:]))
             over = f"first and last {span} of {len(values)} values"
             lines.append(f"{title}: {early} at the start, {late} at the end ({over}).")
-    lines.append(_signal(pool(log.measurements)))
+    lines += gradient_sentences(log)
     lines += [f"The probe said: {notice}" for notice in log.notices]
     if log.damaged_lines:
         lines.append(f"Lines left out because they are cut off or damaged: {log.damaged_lines}.")
     return lines
+
+
+def gradient_sentences(log: ProbeLog) -> list[str]:
+    """Signal against noise, over the latest measurements."""
+    return [_signal(pool(log.measurements))]
 
 
 def _mean(values: list[float]) -> tuple[float, float | None]:
