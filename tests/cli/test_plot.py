@@ -55,7 +55,7 @@ def test_text_from_the_log_stays_text(cli, run_dir):
     out = cli("plot", run_dir, "--out", run_dir / "plot.svg").out
     assert ElementTree.parse(run_dir / "plot.svg").getroot().tag.endswith("svg")
     assert r"$\oops$ [/b]" in out
-    assert "?[2J[red]" in out
+    assert "said: [2J[red]" in out
 
 
 @pytest.mark.parametrize(
