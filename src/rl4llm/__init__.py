@@ -11,8 +11,8 @@ from rl4llm.core.rollouts import grad_log_likelihood
 from rl4llm.core.task import Task
 from rl4llm.errors import Rl4llmError
 from rl4llm.estimators.estimator import Estimator
-from rl4llm.estimators.functions import symmetric
-from rl4llm.estimators.lookup import estimator
+from rl4llm.estimators.inputs import separable, symmetric
+from rl4llm.estimators.resolver import estimator
 from rl4llm.exact.engine import moments
 from rl4llm.methods import train
 from rl4llm.metrics import prefix_values, true_gradient
@@ -48,6 +48,7 @@ __all__ = [
     "optimal_policy",
     "prefix_values",
     "response_logprobs",
+    "separable",
     "stale_policies",
     "symmetric",
     "train",

@@ -13,8 +13,8 @@ from rl4llm.core.arrays import Array
 from rl4llm.core.policy import Policy
 from rl4llm.core.task import Task
 from rl4llm.estimators.kl import KINDS
-from rl4llm.estimators.lookup import EstimatorLike
-from rl4llm.estimators.lookup import estimator as find_estimator
+from rl4llm.estimators.resolver import EstimatorLike
+from rl4llm.estimators.resolver import estimator as find_estimator
 from rl4llm.exact.engine import moments
 from rl4llm.metrics import summed_gradient
 

@@ -57,7 +57,7 @@ def test_a_match_is_a_spelling_with_the_same_gradient(identity):
     batch = Batch(mask=mask, rewards=rewards, logprobs=now, old_logprobs=old, ref_logprobs=ref)
     inputs = [torch.tensor(x).flatten(0, 1) for x in (now, old, ref, mask, rewards)]
     TEXTBOOK["grpo"](inputs[0].requires_grad_(), *inputs[1:], 5, **settings).backward()
-    weights = rl4llm.estimator(spelling).token_weights(batch)
+    weights = rl4llm.estimator(spelling).weigh(batch).tokens
     np.testing.assert_allclose(weights.reshape(10, 6), -inputs[0].grad, atol=1e-12)
 
 

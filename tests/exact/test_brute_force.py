@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rl4llm
+from rl4llm.estimators.aggregations import AGGREGATIONS
 from rl4llm.estimators.catalogue import CATALOGUE
 from rl4llm.estimators.kl import KINDS as KL_KINDS
-from rl4llm.estimators.normalisers import AGGREGATIONS
 from rl4llm.exact.results import NoRoute
 from tests import oracle
 from tests.oracle import KINDS, SURROGATES, brute_force, random_policies, random_task

@@ -12,13 +12,14 @@ from rl4llm.analyses.positions import positions_in
 from rl4llm.analyses.staleness import stale_policies
 from rl4llm.core.arrays import Array, dots
 from rl4llm.core.optimum import optimal_policy
+from rl4llm.core.options import known_keywords
 from rl4llm.core.policy import Policies, Policy
 from rl4llm.core.task import Task
 from rl4llm.errors import UsageError
-from rl4llm.estimators import lookup
+from rl4llm.estimators import resolver
 from rl4llm.estimators.catalogue import BASIC, CATALOGUE
 from rl4llm.estimators.estimator import Estimator
-from rl4llm.estimators.lookup import EstimatorLike
+from rl4llm.estimators.resolver import PIECES, EstimatorLike
 from rl4llm.exact.engine import measure, sample_blocks
 from rl4llm.exact.figures import HEADLINE, Figures, Truth, figures
 from rl4llm.exact.response.base import Setting
@@ -88,6 +89,7 @@ class Comparison:
         )
 
 
+@known_keywords(PIECES)
 def compare(
     estimators: EstimatorLike | Iterable[EstimatorLike] = (),
     task: str | Task = "default",
@@ -152,9 +154,9 @@ def _plan(
     estimators: Any, sizes: list[int], settings: Mapping[str, Any] | None, pieces: Mapping[str, Any]
 ) -> tuple[list[Estimator], list[tuple[Estimator, int]], tuple[str, ...]]:
     """The estimators, the (estimator, G) cells to compute, and those of a default set that G rules out."""
-    specs = lookup.as_list(estimators)
+    specs = resolver.as_list(estimators)
     expanded = [each for spec in specs for each in (CATALOGUE if spec == "all" else [spec])] or list(BASIC)
-    chosen = lookup.estimators(lookup.as_list(expanded), settings, **pieces)
+    chosen = resolver.estimators(resolver.as_list(expanded), settings, pieces)
     if not sizes:
         raise UsageError("give at least one group size")
     cells, left_out = [], []

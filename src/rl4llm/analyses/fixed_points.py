@@ -10,12 +10,13 @@ from rl4llm import metrics
 from rl4llm.analyses.solver import Rest, polish, pull, restrained, solve
 from rl4llm.core.arrays import Array
 from rl4llm.core.optimum import SMALLEST_BETA, optimal_policy
+from rl4llm.core.options import known_keywords
 from rl4llm.core.policy import Policy
 from rl4llm.core.task import Task
 from rl4llm.errors import UsageError
-from rl4llm.estimators import lookup
+from rl4llm.estimators import resolver
 from rl4llm.estimators.estimator import Estimator
-from rl4llm.estimators.lookup import DEFAULT_BETA, EstimatorLike
+from rl4llm.estimators.resolver import PIECES, EstimatorLike
 from rl4llm.exact.results import NoRoute
 from rl4llm.tasks.catalogue import make_task
 
@@ -73,28 +74,27 @@ class FixedPoints:
         return points[:, 0] @ task.prompt_weights, points[:, 1] @ task.prompt_weights
 
 
+@known_keywords(PIECES)
 def fixed_point(
     estimators: EstimatorLike | Iterable[EstimatorLike],
     task: str | Task = "default",
     *,
     group_size: int = 8,
-    kl: str | None = "k1-reward",
-    beta: float = DEFAULT_BETA,
+    kl: str | None = "own",
+    beta: float | None = None,
     settings: Mapping[str, Any] | None = None,
     **pieces: Any,
 ) -> FixedPoints:
     """The limit of each estimator's expected update from the reference, with any other roots that are found.
 
-    `kl` and `beta` go to estimators that have no KL term of their own. The other arguments are `compare`'s.
+    Unless `kl` or `beta` is given, an estimator keeps its own KL term, and one without gets k1-reward at
+    β = 0.5. A torch loss gets none, and is measured against that β. The other arguments are `compare`'s.
     """
-    specs = lookup.as_list(estimators)
+    specs = resolver.as_list(estimators)
     if not specs:
         raise UsageError("name at least one estimator, as in: rl4llm fixed-point rloo --kl k3-loss")
-    chosen = lookup.estimators(specs, settings, kl=kl or "none", beta=beta, **pieces)
-    chosen = [
-        replace(each, kl=spec.kl) if isinstance(spec, Estimator) and spec.kl else each
-        for spec, each in zip(specs, chosen, strict=True)
-    ]
+    pieces |= {"kl": None if kl == "own" else kl or "none", "beta": beta}
+    chosen = resolver.estimators(specs, settings, pieces, with_kl=True)
     for estimator in chosen:
         estimator.check_group(group_size)
     task, rows, policies = make_task(task), [], {}
@@ -149,8 +149,8 @@ def _reward_span(task: Task) -> float:
 
 def _optimum_as_root(task: Task, estimator: Estimator, size: int) -> Rest | None:
     """With k1 in the reward all responses earn β·log Z at π*: an advantage that is 0 on ties rests there."""
-    kl = estimator.kl_in("reward")
-    if kl is None or kl.exponential or task.chances is not None or not task.reference.tabular:
+    kl = estimator.reward_kl
+    if kl is None or kl.structure.exponential or task.chances is not None or not task.reference.tabular:
         return None
     if estimator.dynamic or estimator.entropy_bonus:
         return None

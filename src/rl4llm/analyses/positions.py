@@ -10,8 +10,8 @@ from rl4llm.core.policy import Policies, Policy
 from rl4llm.core.task import Task
 from rl4llm.estimators.bound import Bound
 from rl4llm.estimators.estimator import Estimator
-from rl4llm.estimators.lookup import EstimatorLike
-from rl4llm.estimators.lookup import estimator as find_estimator
+from rl4llm.estimators.resolver import EstimatorLike
+from rl4llm.estimators.resolver import estimator as find_estimator
 from rl4llm.exact.engine import find_route, setting_at
 from rl4llm.exact.response.base import Setting
 from rl4llm.exact.results import NoRoute, resolved

@@ -17,10 +17,11 @@ from rl4llm.core.arrays import Array, PerEdge, divide, log_softmax, row_sums
 from rl4llm.core.policy import Policies, Policy
 from rl4llm.core.task import Task
 from rl4llm.estimators.bound import Bound
+from rl4llm.estimators.edges import IMPOSSIBLE
 from rl4llm.estimators.estimator import Estimator
 from rl4llm.exact.engine import find_route
 from rl4llm.exact.group.linear import Linear
-from rl4llm.exact.response.base import IMPOSSIBLE, Setting
+from rl4llm.exact.response.base import Setting
 
 FIRST_STEPS, NEWTON_STEPS, LAST_STEPS = 200, 20, 2000
 # Both are fractions of the size of the weights.
@@ -72,7 +73,7 @@ class Rest:
 def restrained(estimator: Estimator) -> bool:
     """Whether some term pushes back ever harder as a token is abandoned, so that a root exists."""
     kl = estimator.kl
-    return estimator.entropy_bonus > 0 or (kl is not None and kl.beta > 0 and kl.restrains)
+    return estimator.entropy_bonus > 0 or (kl is not None and kl.beta > 0 and kl.structure.restrains)
 
 
 def pull(task: Task, estimator: Estimator, size: int, policy: Policy) -> Pull:
@@ -85,9 +86,9 @@ def pull(task: Task, estimator: Estimator, size: int, policy: Policy) -> Pull:
         weights = weights + shares * bound.state_weights
     stiffness = np.full(weights.shape, estimator.beta + max(estimator.entropy_bonus, 0) or 1.0)
     log_reach = passes.log_forward(task.language, policy.logprobs)[:, : task.language.n_states, None]
-    if (kl := estimator.kl_in("token", "sequence")) and kl.exponential:
+    if (kl := estimator.loss_kl) and kl.structure.exponential:
         log_growth = task.reference.logprobs - policy.logprobs
-        if kl.place == "sequence":
+        if kl.structure.summed:
             log_growth += (
                 passes.log_forward(task.language, task.reference.logprobs)[:, : task.language.n_states, None]
                 - log_reach
@@ -106,7 +107,7 @@ def pull(task: Task, estimator: Estimator, size: int, policy: Policy) -> Pull:
     each = Pull(centred, stiffness, policy.logprobs, visits, largest, isinstance(route, Linear))
     if not policy.tabular:
         return _pooled(task, policy, each, log_reach + policy.logprobs)
-    return _with_later_states(task, policy, each) if estimator.kl_in("sequence") else each
+    return _with_later_states(task, policy, each) if kl and kl.structure.summed else each
 
 
 def _with_later_states(task: Task, policy: Policy, each: Pull) -> Pull:
@@ -157,8 +158,8 @@ def _levelling_step(now: Pull, estimator: Estimator) -> Array:
     """The move of each logit that would level its state's weights, were the other states to stay."""
     give, weights = np.exp(now.logprobs) / now.stiffness, now.weights + now.later
     step = (weights - divide(row_sums(give * weights), row_sums(give))[..., None]) / now.stiffness
-    kl = estimator.kl_in("token", "sequence")
-    return np.sign(step) * np.log1p(np.abs(step)) if kl and kl.exponential else step
+    kl = estimator.loss_kl
+    return np.sign(step) * np.log1p(np.abs(step)) if kl and kl.structure.exponential else step
 
 
 def solve(task: Task, estimator: Estimator, size: int, start: Policy) -> Rest:

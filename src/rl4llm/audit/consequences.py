@@ -12,16 +12,16 @@ from rl4llm.analyses.fixed_points import fixed_point
 from rl4llm.audit import listing
 from rl4llm.audit.bench import Bench, Crash, batches
 from rl4llm.audit.identity import naming
-from rl4llm.audit.identity.extras import Discounted, LateKl
+from rl4llm.audit.identity.extras import LateKl
 from rl4llm.audit.identity.model import Identity, Model
 from rl4llm.audit.listing import Bias
 from rl4llm.audit.results.findings import Skip
 from rl4llm.errors import Rl4llmError
-from rl4llm.estimators.advantages import GroupAdvantage
+from rl4llm.estimators.aggregations import aggregation
 from rl4llm.estimators.catalogue import CATALOGUE
 from rl4llm.estimators.estimator import Estimator
-from rl4llm.estimators.kl import KL
-from rl4llm.estimators.ratios import Ratio
+from rl4llm.estimators.kl import kl_term
+from rl4llm.estimators.ratios.base import NO_RATIO
 from rl4llm.tasks.catalogue import make_task
 
 _LARGEST_GROUP = 16
@@ -50,7 +50,7 @@ def consequences(bench: Bench, identity: Identity, model: Model | None) -> Conse
     try:
         if bench.traits.kind == "pairs":
             found = Consequences("closed form", tuple(_of_pairs(identity)))
-        elif model is not None and not isinstance(model.estimator.advantage, Discounted):
+        elif model is not None:
             found = _exact(bench, model)
             if not identity.matches and found.source == "exact engine":
                 note = "On policy it equals the nearest composition, and these figures are on policy."
@@ -69,7 +69,7 @@ def _exact(bench: Bench, model: Model) -> Consequences:
     estimator, assumed = _trainable(model)
     size = max(size, estimator.min_group)
     # The task's own longest length stands in for the target's.
-    estimator = replace(estimator, aggregation=naming.aggregation_of(model))
+    estimator = replace(estimator, aggregation=aggregation(naming.aggregation_of(model)))
     factor = naming.own_scale(model) * (size if model.scaling in ("rows", "group size") else 1)
     rows = []
     try:
@@ -92,11 +92,11 @@ def _times(value: float | None, factor: float) -> float | None:
 
 def _trainable(model: Model) -> tuple[Estimator, list[str]]:
     """The estimator on policy, with whatever half the target leaves out filled in."""
-    estimator = replace(model.estimator, ratio=Ratio(), correction=None)
+    estimator = replace(model.estimator, ratio=NO_RATIO, correction=None)
     if model.only_advantages:
         return estimator, ["These figures assume a loss that sums over each response's tokens."]
     if model.given_advantages and estimator.whiten is None:
-        name = naming.entry_name(naming.spellings(model, type(model.estimator.ratio) is not Ratio)[0])
+        name = naming.entry_name(naming.spellings(model, model.estimator.ratio != NO_RATIO)[0])
         estimator = replace(estimator, advantage=CATALOGUE[name].build().advantage)
         return estimator, [f"These figures assume that it is given {name}'s advantages."]
     if model.given_advantages:
@@ -111,10 +111,10 @@ def _with_late_kl(estimator: Estimator, late: LateKl, size: int) -> Estimator | 
     if estimator.whiten is not None:
         return None
     if not late.to_go:
-        return replace(estimator, kl=KL("k2-loss", late.beta))
+        return replace(estimator, kl=kl_term("k2-loss", late.beta))
     # In the reward, a linear baseline would scale the KL cost as it does the response's own reward.
-    linear = advantage.linear(size) if isinstance(advantage, GroupAdvantage) else None
-    return None if linear is None else replace(estimator, kl=KL("k1-reward", late.beta / linear[0]))
+    linear = advantage.structure.linear and advantage.structure.linear(size)
+    return None if linear is None else replace(estimator, kl=kl_term("k1-reward", late.beta / linear[0]))
 
 
 def _in_one_aggregation(bench: Bench, estimator: Estimator, model: Model, size: int) -> Estimator:

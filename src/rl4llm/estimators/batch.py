@@ -2,10 +2,15 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from rl4llm.core.arrays import Array, divide
+
+# What a batch holds only if the estimator says that it reads it. "logprobs" stands for every policy's.
+OPTIONAL_INPUTS = frozenset({"logprobs", "entropies", "sum_pi_squared", "tokens", "distributions"})
+POLICIES = ("current", "old", "sampler", "reference")
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,6 +78,10 @@ class Group:
 
     A sampled group has counts of 1. The exact engine passes one entry per class of responses, so a
     formula written with `sum` and `mean` serves both.
+
+    Attributes:
+        parts: each entry's separate rewards on a further axis, if the advantage names them.
+        longest: the task's longest response.
     """
 
     rewards: Array
@@ -80,6 +89,8 @@ class Group:
     counts: Array
     size: int
     baseline: Array | float = 0.0
+    parts: Array | None = None
+    longest: int = 0
 
     def sum(self, values: Array) -> Array:
         return (self.counts * values).sum(-1, keepdims=True)
@@ -118,7 +129,10 @@ class Batch:
         values: the advantage's baseline or critic at each token; None for 0.
         entropies, sum_pi_squared: of the current policy's distribution at each position.
         reward_parts: (..., group, member, part).
-        outside: the rest of the batch, where these groups are only part of it.
+        tokens: the tokens themselves, and -1 on padding.
+        distributions: each of POLICIES' log-probabilities at each position, (..., token, policy, vocabulary).
+        eos: the token that ends a response early, if there is one.
+        outside: the rest of the batch, where these groups are only part of it, as `Estimator.pool` gives it.
     """
 
     mask: Array
@@ -132,7 +146,10 @@ class Batch:
     entropies: Array | None = None
     sum_pi_squared: Array | None = None
     reward_parts: Array | None = None
-    outside: Pool | None = None
+    tokens: Array | None = None
+    distributions: Array | None = None
+    eos: int | None = None
+    outside: Any = None
 
     @cached_property
     def lengths(self) -> Array:
@@ -141,7 +158,8 @@ class Batch:
     @cached_property
     def group(self) -> Group:
         baseline = 0.0 if self.values is None else self.values[..., 0]
-        return Group(self.rewards, self.lengths, np.ones(1), self.rewards.shape[-1], baseline)
+        size, longest = self.mask.shape[-2:]
+        return Group(self.rewards, self.lengths, np.ones(1), size, baseline, self.reward_parts, longest)
 
     @property
     def paid(self) -> Array:
@@ -159,6 +177,11 @@ class Batch:
             "reference": (self.ref_logprobs,),
         }[policy]
         return np.where(self.mask, next((x for x in (*candidates, self.logprobs) if x is not None), 0.0), 0.0)
+
+    def same(self, top: str, bottom: str) -> bool:
+        """Whether two of "current", "old" and "sampler" are known to be one policy."""
+        first, last = sorted(map(POLICIES.index, (top, bottom)))
+        return all(each is None for each in (self.old_logprobs, self.sampler_logprobs)[first:last])
 
     def log_ratio(self, top: str, bottom: str) -> Array:
         return self.logprobs_of(top) - self.logprobs_of(bottom)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -9,9 +10,9 @@ from rl4llm.core.arrays import Array, PerEdge, row_sums
 from rl4llm.core.policy import Policies
 from rl4llm.core.rollouts import Rollouts
 from rl4llm.core.task import Task
-from rl4llm.estimators.batch import Batch, Pool
+from rl4llm.estimators.batch import POLICIES, Batch
+from rl4llm.estimators.edges import Edges
 from rl4llm.estimators.estimator import Estimator
-from rl4llm.estimators.functions import Function
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,10 +26,8 @@ class Bound:
     @cached_property
     def penalised(self) -> Task:
         """The task with a KL term in the reward taken off: what baselines and critics are fitted to."""
-        if (kl := self.estimator.kl_in("reward")) is None:
-            return self.task
-        scorer = self.policies.old if kl.frozen else self.policies.current
-        return self.task.paying(kl(scorer.logprobs - self.policies.reference.logprobs))
+        kl = self.estimator.reward_kl
+        return self.task if kl is None else self.task.paying(kl.costs(Edges(self.policies)))
 
     @cached_property
     def values(self) -> Array | None:
@@ -44,25 +43,33 @@ class Bound:
         current = self.policies.current
         return None if self.state_weights is None else current.score(current.probs * self.state_weights)
 
-    def batch(self, rollouts: Rollouts, outside: Pool | None = None) -> Batch:
+    def batch(self, rollouts: Rollouts, outside: Any = None) -> Batch:
         """Rollouts of shape (..., group, member) as a batch. Only what the estimator reads is gathered."""
-        estimator, task, policies = self.estimator, self.task, self.policies
-        named = estimator.advantage.inputs if isinstance(estimator.advantage, Function) else ()
+        task, policies, reads = self.task, self.policies, self.estimator.structure.reads
         tables = {"values": self.values}
-        if estimator.kl or not policies.on_policy or any("logprobs" in name for name in named):
+        if "logprobs" in reads or not policies.on_policy:
             tables |= {"logprobs": policies.current.logprobs, "ref_logprobs": policies.reference.logprobs}
-        if not policies.on_policy:
-            tables |= {"old_logprobs": policies.old.logprobs, "sampler_logprobs": policies.sampler.logprobs}
-        if "entropies" in named:
+        if policies.old is not policies.current:
+            tables["old_logprobs"] = policies.old.logprobs
+        if policies.sampler is not policies.old:
+            tables["sampler_logprobs"] = policies.sampler.logprobs
+        if "entropies" in reads:
             tables["entropies"] = policies.current.entropies
-        if "sum_pi_squared" in named:
+        if "sum_pi_squared" in reads:
             tables["sum_pi_squared"] = row_sums(policies.current.probs**2)
         arrays = {name: rollouts.gather(table) for name, table in tables.items() if table is not None}
+        if "tokens" in reads:
+            arrays["tokens"] = rollouts.responses
+        if "distributions" in reads:
+            arrays["distributions"] = self.distributions(rollouts)
         if task.edge_rewards is not None:
-            last = np.arange(task.language.length) == rollouts.lengths[..., None] - 1
-            arrays["token_rewards"] = (
-                rollouts.gather(task.edge_rewards) + last * rollouts.at_end(task.outcomes)[..., None]
-            )
+            arrays["token_rewards"] = rollouts.paid
         if task.parts is not None:
             arrays["reward_parts"] = rollouts.at_end(task.parts)
-        return Batch(rollouts.mask, rollouts.rewards, outside=outside, **arrays)
+        return Batch(rollouts.mask, rollouts.rewards, eos=task.language.eos, outside=outside, **arrays)
+
+    def distributions(self, rollouts: Rollouts) -> Array:
+        """`Batch.distributions`. Padding has those of the first state."""
+        vocab = self.task.language.vocab
+        tables = (getattr(self.policies, name).logprobs.reshape(-1, vocab) for name in POLICIES)
+        return np.stack([table.take(rollouts.edges // vocab, axis=0) for table in tables], axis=-2)

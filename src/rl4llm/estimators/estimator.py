@@ -1,32 +1,90 @@
 """An estimator: a small immutable composition that maps a batch to one weight per token."""
 
 import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from rl4llm.core.arrays import Array, divide
-from rl4llm.errors import UsageError, flag, number, unknown, whole
-from rl4llm.estimators.advantages import Advantage
-from rl4llm.estimators.batch import Batch, Pool
+from rl4llm.core.ties import tied_totals
+from rl4llm.errors import UsageError, flag, number, whole
+from rl4llm.estimators.advantages.base import Advantage
+from rl4llm.estimators.aggregations import TOKEN_SUM, Aggregation
+from rl4llm.estimators.batch import OPTIONAL_INPUTS, Batch, Pool
+from rl4llm.estimators.edges import Edges
 from rl4llm.estimators.kl import KL
-from rl4llm.estimators.normalisers import AGGREGATIONS, Whiten
-from rl4llm.estimators.ratios import Ratio
+from rl4llm.estimators.piece import Piece
+from rl4llm.estimators.ratios.base import NO_RATIO, Ratio, Tokens
+from rl4llm.estimators.whitening import Whiten
 
 MAX_GROUP = 4096
 MAX_GROUPS_PER_BATCH = 4096
-_BATCH_AXES = (-3, -2, -1)
+BATCH_AXES = (-3, -2, -1)
+# A log-probability is off by a few roundings, far less than is allowed to a reward that users compute.
+_LOGPROB_ERROR = 0.02
+
+
+class Weighed(NamedTuple):
+    """A batch's update: the mean of ĝ over its groups. Arrays are (..., group, member, token).
+
+    Attributes:
+        tokens: the weight on each token's score.
+        shares: each token's share of the loss, which scales `state_weights`; 0 in a group that is dropped.
+        advantages: with a last axis of 1 if they are per response.
+        logits: any further gradient in each position's logits, with a last axis for the vocabulary.
+    """
+
+    tokens: Array
+    shares: Array
+    advantages: Array
+    logits: Array | None = None
 
 
 @dataclass(frozen=True)
-class Estimator:
-    """ĝ = Σ token_weights·∇ log π(token). Get one from `rl4llm.estimator`.
+class Structure:
+    """What a whole estimator promises. Each default promises nothing.
 
     Attributes:
-        aggregation: how a response's token terms become its loss.
+        opaque: why the engine cannot take it apart into its pieces; None if it can.
+        entangled: why a response's weights may depend on more of the others than their rewards and lengths;
+            None if they do not.
+        reads: which of a batch's optional inputs it needs on policy.
+        code: users' functions that it calls.
+        seconds_per_group: about how long that code takes on one group, which limits how many are weighed.
+        precision: that of its weights.
+    """
+
+    opaque: str | None = "it overrides an estimator's mathematics and declares no structure"
+    entangled: str | None = "it overrides an estimator's mathematics and declares no structure"
+    reads: frozenset[str] = OPTIONAL_INPUTS
+    code: tuple[Callable[..., Any], ...] = ()
+    seconds_per_group: float = 0.0
+    precision: str = "float64"
+
+
+class Weigher(Piece):
+    """All that the general route needs of an estimator is `weigh`."""
+
+    @property
+    def structure(self) -> Structure:
+        return Structure()
+
+
+@dataclass(frozen=True)
+class Estimator(Weigher):
+    """ĝ = (1/G)·Σ_i Σ_t share_it·(A_it·factor_it + penalty_it)·∇ log π(y_it).
+
+    Get one from `rl4llm.estimator`.
+
+    Attributes:
+        advantage: gives A.
+        aggregation: gives the share: how a response's token terms become its loss.
         ratio: the rule on π/π_old. An importance weight spans π/sampler unless there is a `correction`.
         correction: an importance weight on π_old/sampler.
+        kl: takes a cost off the reward, or adds a penalty.
         entropy_bonus: the coefficient on each position's entropy over the vocabulary.
         whiten: normalises advantages across the batch.
         dynamic: a group whose rewards are all equal is dropped and drawn again.
@@ -34,8 +92,8 @@ class Estimator:
     """
 
     advantage: Advantage
-    aggregation: str = "token-sum"
-    ratio: Ratio = field(default_factory=Ratio)
+    aggregation: Aggregation = TOKEN_SUM
+    ratio: Ratio = NO_RATIO
     correction: Ratio | None = None
     kl: KL | None = None
     entropy_bonus: float = 0.0
@@ -43,34 +101,71 @@ class Estimator:
     dynamic: bool = False
     groups_per_batch: float = 1
     name: str = field(default="estimator", compare=False)
+    # A whole loss may hold a KL term that nobody can see. It gets no other unless one is asked for.
+    whole_loss: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
-        if not isinstance(self.aggregation, str) or self.aggregation not in AGGREGATIONS:
-            raise unknown("aggregation", str(self.aggregation), AGGREGATIONS)
         if self.correction is not None and not self.correction.importance:
-            raise UsageError("a correction is an importance weight: use token, sequence, truncated or masked")
+            raise UsageError(
+                "a correction is an importance weight, such as token, sequence, truncated or masked"
+            )
         if self.groups_per_batch != math.inf:
             whole("--groups-per-batch (unless inf)", self.groups_per_batch, 1, MAX_GROUPS_PER_BATCH)
         number("--entropy-bonus", self.entropy_bonus)
         flag("dynamic", self.dynamic)
 
+    @cached_property
+    def structure(self) -> Structure:
+        own, rules = self.advantage.structure, [rule.structure for rule, _, _ in self.rules]
+        opaque = next(self._undeclared(), None)
+        entangled = opaque
+        if self.whiten is not None and not own.classes:
+            entangled = "whitening ties each weight to the other responses' tokens"
+        elif not own.separable:
+            entangled = "the advantage may depend on the other responses' tokens"
+            entangled += "; if it does not, mark it with @rl4llm.separable" if own.code else ""
+        needs_logprobs = self.kl is not None or not all(rule.neutral for rule in rules)
+        reads = own.reads | {"logprobs"} if needs_logprobs else own.reads
+        return Structure(opaque, entangled, OPTIONAL_INPUTS if opaque else reads, own.code)
+
+    def _undeclared(self) -> Iterator[str]:
+        if any(rule.structure.scope == "group" for rule, _, _ in self.rules):
+            yield "its ratio rule may depend on the whole group"
+        if self.kl is not None and self.kl.structure.on_edges is None:
+            yield "its KL term declares no structure"
+        if not self.aggregation.structure.entrywise:
+            yield "its aggregation declares no structure"
+        if self.whiten is not None and not self.whiten.structure.entrywise:
+            yield "its whitening declares no structure"
+
     @property
     def beta(self) -> float:
+        """The weight of KL(π‖π_ref) in the objective that it is measured against."""
         return self.kl.beta if self.kl else 0.0
 
-    def kl_in(self, *places: str) -> KL | None:
-        """The KL term, if it is in force in one of these places."""
-        return self.kl if self.kl and self.kl.beta and self.kl.place in places else None
+    def measured_against(self, beta: float | None) -> "Estimator":
+        """For a `whole_loss`: with this β as its yardstick, if one is given and no KL term is."""
+        return self
+
+    @property
+    def reward_kl(self) -> KL | None:
+        """The KL term, if it is in force in the reward."""
+        return self.kl if self.kl and self.kl.beta and self.kl.in_reward else None
+
+    @property
+    def loss_kl(self) -> KL | None:
+        """The KL term, if it is in force in the loss."""
+        return self.kl if self.kl and self.kl.beta and not self.kl.in_reward else None
 
     @property
     def spans_batch(self) -> bool:
         """Whether other groups of the batch affect a group's weights."""
-        return self.whiten is not None or self.aggregation == "batch-mean"
+        return self.whiten is not None or self.aggregation.structure.reads_batch
 
     @property
     def pooled(self) -> bool:
         """Whether a normaliser spans several responses: those of the group, or of the whole batch."""
-        return self.spans_batch or self.aggregation == "prompt-mean"
+        return self.spans_batch or self.aggregation.structure.reads_group
 
     @property
     def min_group(self) -> int:
@@ -86,34 +181,39 @@ class Estimator:
     @cached_property
     def rules(self) -> list[tuple[Ratio, str, str]]:
         """Each ratio rule in force, with the policies on top of and under its ratio."""
-        rules = [] if self.correction is None else [(self.correction, "old", "sampler")]
-        if type(self.ratio) is not Ratio:
-            rules.append((self.ratio, "current", "sampler" if self.ratio.importance and not rules else "old"))
+        rules = [] if self.correction is None else [(self.correction, *self.correction.between(True, False))]
+        if self.ratio != NO_RATIO:
+            rules.append((self.ratio, *self.ratio.between(False, bool(rules))))
         return rules
 
-    def token_weights(self, batch: Batch) -> Array:
-        """The weights whose sum with the tokens' scores is the mean of ĝ over the batch's groups.
+    def active_rules(self, source: Batch | Edges) -> list[tuple[Ratio, Tokens]]:
+        """The rules that can matter under these policies, each with what it sees."""
+        return [
+            (rule, Tokens(source, top, bottom))
+            for rule, top, bottom in self.rules
+            if not (source.same(top, bottom) and rule.structure.neutral)
+        ]
 
-        An entropy bonus and the full-vocabulary KL also move unsampled tokens: see `state_weights`.
-        """
-        return self.weigh(batch)[0]
+    def weigh(self, batch: Batch) -> Weighed:
+        """An entropy bonus and the full-vocabulary KL also move unsampled tokens: see `state_weights`."""
+        batch, shares, advantages = self.prepared(batch)
+        with np.errstate(invalid="ignore", over="ignore"):
+            weights = advantages * self.factors(batch, np.sign(advantages)) + self.penalties(batch)
+            return Weighed(np.where(shares > 0, shares * weights, 0.0), shares, advantages)
 
-    def weigh(self, batch: Batch) -> tuple[Array, Array, Array]:
-        """`token_weights`, each token's share of the loss (it scales `state_weights`), and advantages."""
+    def prepared(self, batch: Batch) -> tuple[Batch, Array, Array]:
+        """The batch with any KL cost taken off its rewards, each token's share, and the advantages."""
         kept, batch, advantages = self._advantages(batch)
-        shares = divide(kept, kept.sum(_BATCH_AXES, keepdims=True))
-        shares = shares * self.own_share(batch.lengths[..., None], batch.mask.shape[-1])
+        shares = divide(kept, kept.sum(BATCH_AXES, keepdims=True))
+        shares = shares * self.aggregation.own_share(batch.lengths[..., None], batch.mask.shape[-1])
         if self.pooled:
             pool = self._pool(kept, batch, advantages) + batch.outside
             advantages = self.whiten(advantages, pool) if self.whiten else advantages
-            shares = shares * self.pooled_share(batch.lengths.mean(-1)[..., None, None], pool)
-        shares = batch.mask * shares
-        with np.errstate(invalid="ignore", over="ignore"):
-            weights = advantages * self.factors(batch, np.sign(advantages)) + self.penalties(batch)
-            return np.where(shares > 0, shares * weights, 0.0), shares, advantages
+            shares = shares * self.aggregation.pooled_share(batch.lengths.mean(-1)[..., None, None], pool)
+        return batch, batch.mask * shares, advantages
 
-    def pool(self, batch: Batch) -> Pool:
-        """What these groups contribute to the normalisers of a larger batch."""
+    def pool(self, batch: Batch) -> Any:
+        """These groups as the `outside` of a larger batch: what they contribute to its normalisers."""
         return self._pool(*self._advantages(batch))
 
     def _advantages(self, batch: Batch) -> tuple[Array, Batch, Array]:
@@ -131,55 +231,46 @@ class Estimator:
             weights = kept * batch.mask
             if not self.whiten.per_token:
                 weights = divide(weights, batch.lengths[..., None])
-        return Pool.of(kept, kept * batch.lengths[..., None], values, weights, _BATCH_AXES)
+        return Pool.of(kept, kept * batch.lengths[..., None], values, weights, BATCH_AXES)
 
     def penalised(self, batch: Batch) -> Batch:
         """The batch with a KL term in the reward taken off."""
-        if (kl := self.kl_in("reward")) is None:
+        if (kl := self.reward_kl) is None:
             return batch
-        cost = kl(batch.log_ratio("old" if kl.frozen else "current", "reference"))
-        return replace(batch, rewards=batch.rewards + cost.sum(-1), token_rewards=batch.paid + cost)
-
-    def own_share(self, lengths: Array, longest: int) -> Array:
-        """The part of the aggregation that depends on the response alone."""
-        if self.aggregation == "response-mean":
-            return divide(1.0, lengths)
-        return np.full(lengths.shape, 1 / longest if self.aggregation == "max-length" else 1.0)
-
-    def pooled_share(self, group_mean_length: Array, pool: Pool) -> Array:
-        """The part of the aggregation that depends on other responses."""
-        if self.aggregation == "batch-mean":
-            return divide(pool.responses, pool.tokens)
-        return divide(1.0, group_mean_length) if self.aggregation == "prompt-mean" else np.ones(1)
+        cost = np.where(batch.mask, kl.costs(batch), 0.0)
+        # At π* every response earns the same, and a normaliser must not blow up what rounding leaves.
+        sizes = -kl.beta * (batch.logprobs_of("current") + batch.logprobs_of("reference")).sum(-1)
+        rewards = tied_totals(cost.sum(-1), _LOGPROB_ERROR * sizes, batch.rewards)
+        return replace(batch, rewards=rewards, token_rewards=batch.paid + cost)
 
     def factors(self, batch: Batch, sign: Array | int) -> Array:
         """What the ratio rules multiply an advantage of this sign by."""
         total = np.ones(1)
-        for rule, top, bottom in self.rules:
-            total = total * rule.factor(rule.ratios(batch.log_ratio(top, bottom), batch.mask), sign)
+        for rule, tokens in self.active_rules(batch):
+            total = total * rule.factor(tokens, sign)
         return total
 
     def clipped(self, batch: Batch, sign: Array | int) -> Array:
         """The tokens on which a bound of a ratio rule is in force."""
         total = np.zeros(1, dtype=bool)
-        for rule, top, bottom in self.rules:
-            total = total | rule.clipped(rule.ratios(batch.log_ratio(top, bottom), batch.mask), sign)
+        for rule, tokens in self.active_rules(batch):
+            total = total | rule.clipped(tokens, sign)
         return total & batch.mask
 
     def penalties(self, batch: Batch) -> Array | float:
-        """The weights that a KL term in the loss adds."""
-        if (kl := self.kl_in("token", "ratio", "sequence")) is None:
-            return 0.0
-        gap = batch.log_ratio("current", "reference")
-        weights = kl(gap.sum(-1, keepdims=True) if kl.place == "sequence" else gap)
-        return weights * np.exp(batch.log_ratio("current", "old")) if kl.place == "ratio" else weights
+        """The weights that no advantage multiplies: of a KL term in the loss, and of the ratio rules."""
+        total = 0.0 if (kl := self.loss_kl) is None else kl.penalties(batch)
+        for rule, tokens in self.active_rules(batch):
+            if rule.structure.penalises:
+                total = total + rule.penalty(tokens)
+        return total
 
     def state_weights(self, logprobs: Array, ref_logprobs: Array) -> Array | None:
         """z such that each visited state adds share·Σ_token π·z·∇ log π to ĝ, or None.
 
         Both arguments cover the whole vocabulary.
         """
-        kl = self.kl_in("state")
+        kl = self.loss_kl if self.loss_kl and self.loss_kl.on_states else None
         if kl is None and not self.entropy_bonus:
             return None
         return (kl(logprobs - ref_logprobs) if kl else 0.0) - self.entropy_bonus * logprobs

@@ -1,6 +1,5 @@
 """The mean and variance of an estimator: by the first exact route that applies, or else by sampling."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -10,20 +9,17 @@ from rl4llm.core.arrays import Array
 from rl4llm.core.policy import Policies, Policy
 from rl4llm.core.task import Task
 from rl4llm.errors import TooLargeError, unknown, whole
-from rl4llm.estimators.advantages import Reward
 from rl4llm.estimators.bound import Bound
 from rl4llm.estimators.estimator import Estimator
-from rl4llm.estimators.functions import Function
-from rl4llm.estimators.lookup import EstimatorLike
-from rl4llm.estimators.lookup import estimator as find_estimator
-from rl4llm.estimators.stepwise import Gae
+from rl4llm.estimators.resolver import EstimatorLike
+from rl4llm.estimators.resolver import estimator as find_estimator
 from rl4llm.exact.general import all_groups, doubt, sample_groups
 from rl4llm.exact.group.classes import ClassSums, sample_classes
 from rl4llm.exact.group.linear import Linear
 from rl4llm.exact.response.base import Responses, Setting
 from rl4llm.exact.response.graph import Graph
 from rl4llm.exact.response.listed import Listed
-from rl4llm.exact.results import Moments, NoRoute
+from rl4llm.exact.results import Moments, NoRoute, TooMany, Unfactored
 
 Route: TypeAlias = Linear | ClassSums
 ROUTES = ("auto", "exact", "listed", "all-groups", "sampled")
@@ -71,7 +67,7 @@ def measure(
     if route not in ROUTES:
         raise unknown("route", route, ROUTES)
     blocks = sample_blocks(setting, size, samples)
-    bound = _simplest(Bound(estimator, setting.task, setting.policies))
+    bound = _simplest(setting, Bound(estimator, setting.task, setting.policies))
     with np.errstate(all="ignore"):
         try:
             result = (
@@ -105,34 +101,35 @@ def find_route(
     setting: Setting, bound: Bound, size: int, *, by_position: bool = False, listed: bool = False
 ) -> Route:
     """The cheapest route that sums over groups."""
-    bound = _simplest(bound)
-    reasons: list[str] = []
-    for responses in _backends(setting, bound, by_position, listed, reasons):
+    if opaque := bound.estimator.structure.opaque:
+        raise NoRoute(opaque)
+    bound = _simplest(setting, bound)
+    reasons: list[NoRoute] = []
+    for backend in (Listed,) if listed else (Graph, Listed):
+        if reasons and not any(isinstance(reason, Unfactored) for reason in reasons):
+            break  # Listing the responses would find the same classes.
+        try:
+            responses: Responses[Any] = backend(setting, bound, by_position)
+        except NoRoute as reason:
+            reasons.append(reason)
+            continue
         for route in (Linear, ClassSums):
             try:
                 return route(responses, size)
             except NoRoute as reason:
-                reasons.append(str(reason))
-        if isinstance(responses, Graph) and bound.penalised.edge_rewards is None and not responses.signed:
-            break  # Listing the responses would find the same classes.
-    raise NoRoute(next((reason for reason in reversed(reasons) if "to list" not in reason), reasons[-1]))
+                reasons.append(reason)
+    raise next((reason for reason in reversed(reasons) if not isinstance(reason, TooMany)), reasons[-1])
 
 
-def _backends(
-    setting: Setting, bound: Bound, by_position: bool, listed: bool, reasons: list[str]
-) -> Iterator[Responses[Any]]:
-    for backend in (Listed,) if listed else (Graph, Listed):
-        try:
-            yield backend(setting, bound, by_position)
-        except NoRoute as reason:
-            reasons.append(str(reason))
-
-
-def _simplest(bound: Bound) -> Bound:
-    """With all reward at the end, the reward-to-go is the reward, which more routes can take."""
-    advantage = bound.estimator.advantage
-    if isinstance(advantage, Gae) and advantage.plain and bound.penalised.edge_rewards is None:
-        return replace(bound, estimator=replace(bound.estimator, advantage=Reward()))
+def _simplest(setting: Setting, bound: Bound) -> Bound:
+    """The same ĝ in a form that more routes can take, or that keeps more digits."""
+    estimator, structure = bound.estimator, bound.estimator.advantage.structure
+    if estimator.structure.opaque:
+        return bound
+    if structure.at_the_end is not None and bound.penalised.edge_rewards is None:
+        return replace(bound, estimator=replace(estimator, advantage=structure.at_the_end))
+    if structure.shift_free and structure.source is not None and estimator.whiten is None:
+        return replace(bound, task=setting.levelled)
     return bound
 
 
@@ -183,7 +180,7 @@ def _sampled(
     setting: Setting, bound: Bound, size: int, blocks: Array, seed: int, by_class: bool = False
 ) -> Moments:
     rng, found, name, doubted = np.random.default_rng(whole("--seed", seed, 0)), None, "sampled classes", None
-    if by_class and isinstance(bound.estimator.advantage, Function):
+    if by_class and bound.estimator.advantage.structure.code and not bound.estimator.structure.opaque:
         try:
             found = sample_classes(Graph(setting, bound), size, blocks, rng)
         except NoRoute:

@@ -1,4 +1,4 @@
-"""The routes that put whole groups through `token_weights`: all of them on a tiny task, or a sample."""
+"""The routes that put whole groups through `weigh`: all of them on a tiny task, or a sample."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -10,10 +10,9 @@ from rl4llm.core.arrays import Array, divide, dots
 from rl4llm.core.rollouts import Rollouts, listing, sample
 from rl4llm.estimators.batch import Pool
 from rl4llm.estimators.bound import Bound
-from rl4llm.estimators.functions import Function
+from rl4llm.estimators.edges import Edges
 from rl4llm.exact.group.tabulate import MAX_CALLS
-from rl4llm.exact.response.base import IMPOSSIBLE
-from rl4llm.exact.response.listed import Weights, parameter_rows, summed_gradient, token_gradients
+from rl4llm.exact.response.geometry import Weights, group_squares, summed_gradient
 from rl4llm.exact.results import Draws, Moments, NoRoute, resolved
 
 # Entries of the largest array, (group, member, position, token), held at once.
@@ -38,17 +37,13 @@ def _totals(bound: Bound, rollouts: Rollouts, mass: Array, outside: Pool | None 
     """For rollouts of shape (prompt, group, 1, member), each group with a `mass`."""
     estimator = bound.estimator
     batch = bound.batch(rollouts, outside)
-    weights, shares, advantages = estimator.weigh(batch)
-    weights = np.where(mass[..., None, None, None] > 0, weights, 0.0)
-    terms = token_gradients(bound, rollouts, Weights(weights, shares))[batch.mask]
-    # Tokens of one group that read the same row of parameters add up before they are squared.
-    rows = bound.policies.current.params.shape[1]
-    group = np.arange(mass.size).reshape(*mass.shape, 1, 1, 1)
-    cells, cell = np.unique((group * rows + parameter_rows(bound, rollouts))[batch.mask], return_inverse=True)
-    squared = sum(np.bincount(cell, column) ** 2 for column in terms.T)
-    squares = np.bincount(cells // rows, squared, mass.size).reshape(mass.shape)
+    tokens, shares, advantages, logits = estimator.weigh(batch)
     spread = mass[..., None, None, None]
-    gradient = summed_gradient(bound, rollouts, Weights(spread * weights, spread * shares))
+    weights = Weights(np.where(spread > 0, tokens, 0.0), shares, logits)
+    squares, gradient = (
+        group_squares(bound, rollouts, weights),
+        summed_gradient(bound, rollouts, weights.times(spread)),
+    )
     kept = mass * shares.any((2, 3, 4))
     clipped = estimator.clipped(batch, np.sign(advantages)).sum((2, 3, 4))
     return Totals(
@@ -71,7 +66,7 @@ def all_groups(bound: Bound, size: int) -> Moments:
     task, estimator, language = bound.task, bound.estimator, bound.task.language
     cases = language.n_responses * task.outcomes.shape[-1]
     groups = cases ** min(size, 64)
-    calls = task.n_prompts * groups if isinstance(estimator.advantage, Function) else 0
+    calls = task.n_prompts * groups if estimator.structure.code else 0
     if task.n_prompts * groups * size * language.length * language.vocab > MAX_LISTED or calls > MAX_CALLS:
         raise NoRoute("there are too many groups to list")
     if estimator.spans_batch and estimator.groups_per_batch > 1:
@@ -83,7 +78,7 @@ def all_groups(bound: Bound, size: int) -> Moments:
         return indices[:, None, None] // cases ** np.arange(size) % cases
 
     probes = bound.batch(every[:, members(np.random.default_rng(0).integers(groups, size=256))])
-    if not np.array_equal(estimator.token_weights(probes), estimator.token_weights(probes), equal_nan=True):
+    if not np.array_equal(estimator.weigh(probes).tokens, estimator.weigh(probes).tokens, equal_nan=True):
         raise NoRoute("the function gives different results for the same group")
     totals = None
     for chunk in map(members, _chunks(bound, groups, size)):
@@ -151,16 +146,10 @@ def _outside(bound: Bound, size: int, groups: int, rng: np.random.Generator) -> 
 def doubt(bound: Bound, responses: int) -> str | None:
     """Why this many responses would miss the rare, huge weights that carry the answer, if they would."""
     language, policies, kl = bound.task.language, bound.policies, bound.estimator.kl
-    sampler = policies.sampler.logprobs
-
-    def gap(top: str, bottom: str) -> Array:
-        return np.where(
-            sampler > IMPOSSIBLE, getattr(policies, top).logprobs - getattr(policies, bottom).logprobs, 0.0
-        )
-
+    sampler, gap = policies.sampler.logprobs, Edges(policies).log_ratio
     products = [gap(top, bottom) for rule, top, bottom in bound.estimator.rules if rule.level == "sequence"]
-    heavy = kl is not None and kl.beta > 0 and kl.exponential
-    if heavy and bound.estimator.kl_in("sequence"):
+    heavy = kl is not None and kl.beta > 0 and kl.structure.exponential
+    if kl is not None and heavy and kl.structure.summed:
         products.append(gap("reference", "current"))
     nothing = np.zeros((bound.task.n_prompts, len(language.ending_lengths)))
     # The log of each weight's mean square: about how many draws it takes to see its mean.

@@ -18,6 +18,14 @@ class NoRoute(UsageError):
     """This route cannot give an exact answer. The message says why."""
 
 
+class Unfactored(NoRoute):
+    """Passes over the graph cannot give it, though listing the responses might."""
+
+
+class TooMany(NoRoute):
+    """A listing would be too long. Any other reason says more."""
+
+
 class Multiple(NamedTuple):
     """A mean that is a factor per prompt times a gradient already at hand, so need not be written out."""
 

@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rl4llm.errors import number
-from rl4llm.estimators.advantages import Reward
+from rl4llm.estimators.advantages.group import Reward
+from rl4llm.estimators.advantages.stepwise import Gae
 from rl4llm.estimators.estimator import Estimator
-from rl4llm.estimators.lookup import DEFAULT_BETA, estimator
-from rl4llm.estimators.ratios import Clip, Ratio
-from rl4llm.estimators.stepwise import Gae
+from rl4llm.estimators.ratios.base import NO_RATIO, Ratio
+from rl4llm.estimators.ratios.trust_regions import Clip
+from rl4llm.estimators.resolver import DEFAULT_BETA, DEFAULT_KL, estimator
 from rl4llm.methods.ascent import ExactAscent
 from rl4llm.methods.critics import RunningMean, StateCritic
 from rl4llm.methods.imitation import OffPolicyDistillation, OnPolicyDistillation, RejectionSampling
@@ -17,7 +18,6 @@ from rl4llm.methods.method import Context, Method
 from rl4llm.methods.policy_gradient import PolicyGradient
 from rl4llm.methods.preference import PairLoss, Preference, sigmoid
 
-DEFAULT_KL = "k1-reward"
 PAIRS_PER_STEP = 128
 
 
@@ -99,7 +99,7 @@ METHODS = {
         _running_mean, "REINFORCE less a running mean of the prompt's reward", "Williams 1992"
     ),
     "actor-critic": Entry(
-        _with_critic("actor-critic", Ratio(), 1), "GAE with a learned critic", "arXiv:1506.02438"
+        _with_critic("actor-critic", NO_RATIO, 1), "GAE with a learned critic", "arXiv:1506.02438"
     ),
     "ppo": Entry(
         _with_critic("ppo", Clip(), 4), "actor-critic with a clipped ratio, for 4 epochs", "arXiv:1707.06347"

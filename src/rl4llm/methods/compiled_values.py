@@ -1,7 +1,6 @@
 """Compiled twins of the baselines that need the policy, for all of a cohort's seeds at once."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numba
@@ -11,10 +10,9 @@ from rl4llm.core.arrays import Array, divide
 from rl4llm.core.kernels import compiled
 from rl4llm.core.rollouts import Rollouts
 from rl4llm.core.task import Task
-from rl4llm.estimators import baselines
-from rl4llm.estimators.advantages import Reward
+from rl4llm.estimators.advantages import baselines
+from rl4llm.estimators.advantages.stepwise import NO_SURPRISE, exact_advantages
 from rl4llm.estimators.estimator import Estimator
-from rl4llm.estimators.stepwise import NO_SURPRISE, ExactAdvantage, Gae
 from rl4llm.methods.compiled import CompiledCohort, Tables, softmax
 
 
@@ -35,19 +33,12 @@ def values_twin(
     estimator: Estimator, task: Task, cohort: CompiledCohort
 ) -> Callable[[Rollouts], Array] | None:
     """What gives `Batch.values` under the cohort's policies as they then are; None if it has no twin."""
-    advantage, kl = estimator.advantage, estimator.kl_in("reward")
-    noise = None
-    if type(advantage) is Gae and advantage.noise:
-        nothing = np.zeros(task.reference.probs.shape[:2])
-        noise = replace(advantage, critic=lambda task, policy: nothing).values(task, task.reference)
-    twin = (
-        _PER_PROMPT.get(advantage.baseline) if type(advantage) is Reward
-        else _PER_STATE.get(advantage.critic) if type(advantage) is Gae
-        else _surprises if type(advantage) is ExactAdvantage
-        else None
-    )  # fmt: skip
-    if twin is None or (kl and (kl.exponential or kl.frozen)):
+    source, kl = estimator.advantage.structure.source, estimator.reward_kl
+    if source is None or source[0] not in _TWINS:
         return None
+    if kl and (kl.structure.on_edges is None or kl.structure.exponential or kl.frozen):
+        return None
+    twin, noise = _TWINS[source[0]], source[1] and source[1](task.reference.probs.shape[:2])
     reference = cohort.evaluated(task.reference).logprobs
     along = np.zeros(reference.shape) + (0.0 if task.edge_rewards is None else task.edge_rewards)
     payments = Payments(
@@ -104,12 +95,11 @@ def _surprises(cohort: CompiledCohort, payments: Payments, rollouts: Rollouts) -
     return gain * (np.abs(gain) > NO_SURPRISE * (np.abs(before) + np.abs(paid)))
 
 
-_PER_PROMPT: dict[object, Twin] = {
+_TWINS: dict[object, Twin] = {
     baselines.prompt_value: lambda cohort, payments, _: _at_start(_pass(cohort, payments, 1)[0, ..., 0]),
     baselines.prompt_optimal: _prompt_optimal,
     baselines.greedy_reward: _greedy_reward,
-}
-_PER_STATE: dict[object, Twin] = {
+    exact_advantages: _surprises,
     baselines.state_value: lambda cohort, payments, at: _at_states(_pass(cohort, payments, 1)[0], at),
     baselines.state_optimal: lambda cohort, payments, at: _at_states(_pass(cohort, payments, 4)[3], at),
 }

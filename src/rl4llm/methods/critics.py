@@ -11,9 +11,10 @@ from rl4llm.core.policy import Policy
 from rl4llm.core.rollouts import Rollouts
 from rl4llm.core.task import Task
 from rl4llm.errors import number
-from rl4llm.estimators.advantages import Advantage, Reward
+from rl4llm.estimators.advantages.base import Advantage
+from rl4llm.estimators.advantages.group import Reward
+from rl4llm.estimators.advantages.stepwise import Gae
 from rl4llm.estimators.batch import Batch
-from rl4llm.estimators.stepwise import Gae
 from rl4llm.methods.method import Context
 from rl4llm.metrics import expected_reward
 

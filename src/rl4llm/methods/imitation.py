@@ -12,10 +12,10 @@ from rl4llm.core.optimum import optimal_policy
 from rl4llm.core.policy import Policies, Policy
 from rl4llm.core.task import Task
 from rl4llm.errors import flag, number, whole
-from rl4llm.estimators.advantages import Reward
+from rl4llm.estimators.advantages.group import Reward
+from rl4llm.estimators.advantages.stepwise import Gae
 from rl4llm.estimators.estimator import MAX_GROUPS_PER_BATCH, Estimator
-from rl4llm.estimators.kl import KL
-from rl4llm.estimators.stepwise import Gae
+from rl4llm.estimators.kl import kl_term
 from rl4llm.methods.cohort import Cohort, Streams, Update, uniforms
 from rl4llm.methods.method import CANCELLED, Context, Method
 from rl4llm.methods.policy_gradient import PolicyGradient
@@ -39,7 +39,7 @@ class OnPolicyDistillation(PolicyGradient):
         real = context.task
         task = Task(real.name, real.language, teacher(real, beta), 0 * real.outcomes, real.chances)
         advantage, kind = (Gae(), "k1-reward") if flag("to_go", to_go) else (Reward(), "k2-loss")
-        super().__init__(context, Estimator(advantage, kl=KL(kind, 1.0)), task=task)
+        super().__init__(context, Estimator(advantage, kl=kl_term(kind, 1.0)), task=task)
         self.beta, self.kl = beta, None
 
 

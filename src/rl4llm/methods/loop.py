@@ -14,8 +14,8 @@ from rl4llm.core.sampler import Sampler
 from rl4llm.core.task import Task
 from rl4llm.core.usercode import digest_of
 from rl4llm.errors import TooLargeError, UsageError, whole
-from rl4llm.estimators.lookup import DEFAULT_BETA, PIECES, EstimatorLike
-from rl4llm.methods.lookup import Recipe, check_options, recipe
+from rl4llm.estimators.resolver import DEFAULT_BETA, PIECES, EstimatorLike, distinctly_named, shared_out
+from rl4llm.methods.lookup import Recipe, recipe
 from rl4llm.methods.method import Context, Method
 from rl4llm.methods.recorder import Recorder
 from rl4llm.methods.results import Training, signature_of
@@ -128,12 +128,14 @@ def _built(
     methods: Any, context: Context, settings: Mapping[str, Any], pieces: Mapping[str, Any]
 ) -> list[tuple[Recipe, Method]]:
     """Every method, checked before any is trained."""
-    specs = methods if isinstance(methods, Iterable) and not isinstance(methods, str) else [methods]
-    recipes = [recipe(spec) for spec in specs]
+    specs = list(methods) if isinstance(methods, Iterable) and not isinstance(methods, str) else [methods]
+    for spec in (each for each in specs if isinstance(each, str) and specs.count(each) > 1):
+        raise UsageError(f"{spec} is given twice: keep one, or give each its own label or options")
+    recipes = distinctly_named([recipe(spec) for spec in specs])
     if not recipes:
         raise UsageError("name at least one method to train, such as rloo: `rl4llm list` shows all")
-    check_options(recipes, settings, pieces)
-    built = [each.build(context, settings, pieces) for each in recipes]
+    shares = shared_out(recipes, settings, pieces)
+    built = [each.build(context, own, pieces) for each, own in zip(recipes, shares, strict=True)]
     for each, method in zip(recipes, built, strict=True):
         if not method.samples:
             method.context = replace(method.context, seeds=context.seeds[:1])

@@ -12,11 +12,12 @@ from rl4llm.core.policy import Policies
 from rl4llm.core.rollouts import Rollouts
 from rl4llm.core.task import Task
 from rl4llm.errors import UsageError
-from rl4llm.estimators.advantages import Reward
+from rl4llm.estimators.advantages.group import Reward
 from rl4llm.estimators.batch import Batch
 from rl4llm.estimators.bound import Bound
 from rl4llm.estimators.estimator import Estimator
 from rl4llm.exact.engine import expected_update, moments
+from rl4llm.exact.response.geometry import Weights, summed_gradient
 from rl4llm.exact.results import NoRoute
 from rl4llm.methods.cohort import Cohort, Streams, Update, fields_of, uniforms
 from rl4llm.methods.critics import Critic
@@ -26,10 +27,11 @@ from rl4llm.metrics import no_signal_rate
 # Dynamic sampling gives up on a group after this many draws, and the group then adds nothing.
 MAX_DRAWS = 64
 # The inputs of a batch that take a policy's whole table to work out.
-_TABLES: dict[str, Callable[[Bound], Any]] = {
-    "values": lambda bound: bound.values,
-    "entropies": lambda bound: bound.policies.current.entropies,
-    "sum_pi_squared": lambda bound: row_sums(bound.policies.current.probs**2),
+_TABLES: dict[str, Callable[[Bound, Rollouts], Array]] = {
+    "values": lambda bound, at: at.gather(np.asarray(bound.values)),
+    "entropies": lambda bound, at: at.gather(bound.policies.current.entropies),
+    "sum_pi_squared": lambda bound, at: at.gather(row_sums(bound.policies.current.probs**2)),
+    "distributions": Bound.distributions,
 }
 
 
@@ -111,9 +113,11 @@ class PolicyGradient(Method):
 
         at_start = Policies.fresh(self.task.reference, self.task.reference)
         self.rewards_only = Bound(Estimator(Reward()), self.task, at_start)
-        bound, named = Bound(estimator, self.task, at_start), getattr(estimator.advantage, "inputs", ())
-        self.reads_logprobs = bool(self.kl) or self.epochs > 1 or any("logprobs" in name for name in named)
-        self.tables = [name for name in _TABLES if name in named] + ["values"] * (bound.values is not None)
+        bound, self.reads = Bound(estimator, self.task, at_start), estimator.structure.reads
+        self.reads_logprobs = self.epochs > 1 or "logprobs" in self.reads
+        self.tables = [name for name in _TABLES if name in self.reads] + ["values"] * (
+            bound.values is not None
+        )
         self.moves_unsampled = bound.state_weights is not None
         self.twins: dict[Cohort, Callable[[Rollouts], Array] | None] = {}
 
@@ -188,6 +192,8 @@ class PolicyGradient(Method):
     def _batch(self, cohort: Cohort, rollouts: Rollouts) -> Batch:
         """All that is known of the rollouts without a pass over a policy's whole table."""
         batch: Batch = _Drawn(**vars(self.rewards_only.batch(rollouts)), known_lengths=rollouts.lengths)
+        if "tokens" in self.reads:
+            batch = replace(batch, tokens=rollouts.responses)
         if self.reads_logprobs or cohort.sampler:
             reference = cohort.logprobs(rollouts, self.task.reference)
             batch = replace(batch, logprobs=cohort.logprobs(rollouts), ref_logprobs=reference)
@@ -210,12 +216,13 @@ class PolicyGradient(Method):
         if collected.others:
             others = self._completed(cohort, collected.others, fresh, bounds)
             batch = replace(batch, outside=self.estimator.pool(others))
-        weights, shares, _ = self.estimator.weigh(batch)
-        if not self.moves_unsampled:
+        weights, shares, _, logits = self.estimator.weigh(batch)
+        if logits is None and not self.moves_unsampled:
             return Update(rollouts, weights)
+        bounds = bounds or [Bound(self.estimator, self.task, at) for at in cohort.views()]
         extra = [
-            bound.policies.current.pullback(
-                row_sums(rollouts[i].scatter(shares[i]))[..., None] * bound.state_gradient
+            summed_gradient(
+                bound, rollouts[i], Weights(0 * shares[i], shares[i], None if logits is None else logits[i])
             )
             for i, bound in enumerate(bounds)
         ]
@@ -228,7 +235,7 @@ class PolicyGradient(Method):
             old = batch.logprobs if batch.old_logprobs is None else batch.old_logprobs
             batch = replace(batch, logprobs=cohort.logprobs(rollouts), old_logprobs=old)
         gathered: dict[str, Any] = {
-            name: np.stack([rollouts[i].gather(_TABLES[name](bound)) for i, bound in enumerate(bounds)])
+            name: np.stack([_TABLES[name](bound, rollouts[i]) for i, bound in enumerate(bounds)])
             for name in self._per_seed(cohort)
         }
         if twin := self._twin(cohort):

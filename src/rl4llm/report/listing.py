@@ -3,9 +3,9 @@
 from typing import Any
 
 from rl4llm.core.spelling import defaults
+from rl4llm.estimators.aggregations import AGGREGATIONS
 from rl4llm.estimators.catalogue import CATALOGUE
 from rl4llm.estimators.kl import KINDS
-from rl4llm.estimators.normalisers import AGGREGATIONS
 from rl4llm.estimators.ratios import RATIOS
 from rl4llm.methods.catalogue import METHODS
 from rl4llm.report.terminal import Table, say, show
@@ -14,7 +14,7 @@ from rl4llm.tasks.catalogue import TASKS
 _TITLES = {
     "estimator": "Estimators: each token's weight. r̄ and σ are the group's, len the response's, L the limit",
     "kl": "KL terms (--kl), with ℓ = log π − log π_ref per token and k3 = e^(−ℓ) − 1 + ℓ",
-    "ratio": "Ratio rules (--ratio; the first five also --correction): the advantage's factor at ratio ρ",
+    "ratio": "Ratio rules (--ratio; importance weights also --correction): the advantage's factor at ratio ρ",
     "aggregation": "Aggregations, as in rloo(aggregation=response-mean)",
     "task": "Tasks (--task)",
     "method": "Training methods, besides the estimators",
@@ -41,7 +41,7 @@ def rows() -> list[dict[str, Any]]:
             {"kind": "ratio", "name": name, "formula": formula, "options": defaults(build)}
             for name, (build, formula) in RATIOS.items()
         ),
-        *({"kind": "aggregation", "name": name, "about": about} for name, about in AGGREGATIONS.items()),
+        *({"kind": "aggregation", "name": name, "about": each.about} for name, each in AGGREGATIONS.items()),
         *({"kind": "task", "name": name, "about": each.about} for name, each in TASKS.items()),
         *({"kind": "method", "name": name, "about": each.about} for name, each in METHODS.items()),
     ]

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from rl4llm.analyses.comparison import Comparison, Row
-from rl4llm.estimators.advantages import Centred, Reward
-from rl4llm.estimators.baselines import prompt_value
+from rl4llm.estimators.advantages.baselines import prompt_value
+from rl4llm.estimators.advantages.group import Centred, Reward
+from rl4llm.estimators.aggregations import TOKEN_SUM
 from rl4llm.report.terminal import figure
 
 
@@ -186,7 +187,7 @@ def _reinforce_surprise(comparison: Comparison) -> list[str]:
     task = comparison.task
     if task.edge_rewards is not None or not np.isin(task.outcomes, (0, 1)).all():
         return []
-    simple = [each for each in comparison.estimators if each.aggregation == "token-sum" and not each.beta]
+    simple = [each for each in comparison.estimators if each.aggregation == TOKEN_SUM and not each.beta]
     bare = {each.name for each in simple if each.advantage == Reward()}
     centred = {
         each.name

@@ -8,7 +8,7 @@ from rl4llm.core import values
 from rl4llm.core.options import OPTIONS, Option
 from rl4llm.core.usercode import names_a_file
 from rl4llm.errors import UsageError, unknown
-from rl4llm.estimators.kl import KL
+from rl4llm.estimators.kl import kl_term
 from rl4llm.tasks.catalogue import TASKS
 
 
@@ -21,7 +21,7 @@ def _task(key: str, value: object) -> str:
 
 def _kl(key: str, value: object) -> str:
     kind = values.name_or_none(key, value)
-    return kind if kind == "none" else KL(kind, 1.0).kind
+    return kind if kind == "none" else kl_term(kind, 1.0).kind
 
 
 # A grid looks names up as it is read, so that a slip does not fail in every cell.

@@ -8,7 +8,7 @@ from typing import Any
 from rl4llm.core.spelling import parse_call
 from rl4llm.core.usercode import load_object, names_a_file
 from rl4llm.errors import Rl4llmError, UsageError, unknown
-from rl4llm.estimators import lookup
+from rl4llm.estimators import resolver
 from rl4llm.estimators.ratios import ratio_rule
 from rl4llm.methods.catalogue import METHODS
 from rl4llm.methods.lookup import recipe
@@ -73,7 +73,7 @@ def _checked(command: str, key: str, value: str, files: Sequence[Attachment]) ->
             if key in ("ratio", "correction"):
                 ratio_rule(spec)
             elif key == "advantage":
-                lookup.estimator(spec)
+                resolver.estimator(spec)
             elif names_a_file(spec):
                 load_object(spec)
         except Rl4llmError as error:
@@ -85,16 +85,17 @@ def _options(command: str, spec: str, built_in: bool) -> set[str]:
     if built_in and command != "train":
         if parse_call(spec)[0] in METHODS:
             raise UsageError(f'{spec} is a training method, not an estimator: write command = "train"')
-        lookup.estimator(spec, kl="k1-reward")
+        resolver.estimator(spec, kl="k1-reward")
     found = recipe(spec)
-    options = found.options if command == "train" else found.own_options | set(lookup.PIECES)
+    options = found.options if command == "train" else found.own_options | set(found.pieces)
     for option in found.spelled.keys() - options:
-        raise unknown(f"option of {spec},", option, sorted(options))
+        if option == "epochs" or not found.takes(option):
+            raise unknown(f"option of {spec},", option, sorted(options))
     return options
 
 
 def _applies(key: str, takes: set[str]) -> bool:
-    return key.removeprefix(SET) in takes if key.startswith(SET) or key in lookup.PIECES else True
+    return key.removeprefix(SET) in takes if key.startswith(SET) or key in resolver.PIECES else True
 
 
 def _without_idle(command: str, labels: dict[str, Any]) -> dict[str, Any]:

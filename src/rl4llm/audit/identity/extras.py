@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from rl4llm.core.arrays import Array, divide
-from rl4llm.estimators.advantages import Advantage, Standardised
+from rl4llm.estimators.advantages.base import Advantage, Structure
+from rl4llm.estimators.advantages.group import Standardised
 from rl4llm.estimators.batch import Batch, Group
-from rl4llm.estimators.stepwise import Gae
 
 
 @dataclass(frozen=True)
@@ -18,24 +18,14 @@ class Guarded(Standardised):
 
     form: str = "√(σ² + eps)"
 
+    @property
+    def structure(self) -> Structure:
+        return super().structure
+
     def of_group(self, group: Group) -> Array:
         variance = group.sum(group.centred**2) / (group.size - self.ddof)
         guarded = np.maximum(variance, self.eps**2) if self.form == "max(σ, eps)" else variance + self.eps
         return divide(group.centred, np.sqrt(guarded))
-
-
-@dataclass(frozen=True)
-class Discounted(Gae):
-    """GAE with a discount below 1, which the exact engine does not know of."""
-
-    gamma: float = 1.0
-
-    def __call__(self, batch: Batch) -> Array:
-        values = np.where(batch.mask, 0.0 if batch.values is None else batch.values, 0.0)
-        advantages = batch.paid - values
-        for t in range(advantages.shape[-1] - 2, -1, -1):
-            advantages[..., t] += self.gamma * (values[..., t + 1] + self.lam * advantages[..., t + 1])
-        return advantages
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,8 @@ import numpy as np
 from rl4llm.audit.bench import Bench, Crash, batches
 from rl4llm.audit.identity.extras import LateKl, Penalised
 from rl4llm.audit.results.findings import Skip, gap, percent
-from rl4llm.estimators.advantages import Reward
+from rl4llm.estimators.advantages.group import Reward
+from rl4llm.estimators.aggregations import aggregation
 from rl4llm.estimators.batch import Batch
 from rl4llm.estimators.estimator import Estimator
 from rl4llm.losses.script import Floats, Outcome, Role, Script
@@ -79,14 +80,14 @@ class Model:
             penalties = np.broadcast_to(estimator.penalties(batch), batch.mask.shape)
             apart = self.shares(script, self.kl_apart) * penalties.reshape(script.mask.shape)
             estimator = replace(estimator, kl=None)
-        weights, _, advantages = estimator.weigh(batch)
+        weights, _, advantages, _ = estimator.weigh(batch)
         if self.only_advantages:
             weights = advantages * batch.mask
         return self._factor(script) * weights.reshape(script.mask.shape) + apart
 
     def shares(self, script: Script, apart: str | None = None) -> Floats:
         """Each token's share of the loss, or of a term with this aggregation of its own."""
-        estimator = self.estimator if apart is None else Estimator(Reward(), apart)
+        estimator = self.estimator if apart is None else Estimator(Reward(), aggregation(apart))
         shares = estimator.weigh(self._batch(script))[1].reshape(script.mask.shape)
         return self._factor(script) * shares if apart is None else shares
 

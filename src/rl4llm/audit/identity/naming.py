@@ -8,15 +8,19 @@ from dataclasses import asdict, fields
 from typing import Any
 
 from rl4llm.audit.bench import Bench
-from rl4llm.audit.identity.extras import Discounted, Guarded
+from rl4llm.audit.identity.extras import Guarded
 from rl4llm.audit.identity.model import Identity, Model, no_match, shortest
 from rl4llm.core.spelling import defaults
-from rl4llm.estimators.advantages import Advantage, Centred, Reward
+from rl4llm.estimators.advantages.base import Advantage
+from rl4llm.estimators.advantages.group import Centred, Reward
+from rl4llm.estimators.advantages.stepwise import Gae
 from rl4llm.estimators.catalogue import CATALOGUE, Entry
 from rl4llm.estimators.estimator import Estimator
-from rl4llm.estimators.normalisers import Whiten
-from rl4llm.estimators.ratios import RATIOS, Clip, Masked, Ratio, Truncated
-from rl4llm.estimators.stepwise import Gae
+from rl4llm.estimators.ratios import RATIOS
+from rl4llm.estimators.ratios.base import NO_RATIO, Ratio
+from rl4llm.estimators.ratios.importance import Masked, Truncated
+from rl4llm.estimators.ratios.trust_regions import Clip
+from rl4llm.estimators.whitening import Whiten
 
 ADVANTAGE = "its advantage or aggregation"
 STALE = "how it weights stale samples"
@@ -75,15 +79,19 @@ def _longest(model: Model) -> int | None:
     """L, if the model is a token sum over a whole number: a fixed longest length, to all effect."""
     # Only Dr. GRPO is known to divide so; for the others a small number is likelier to be a mere factor.
     least = 3 if model.given_advantages or model.estimator.advantage == Centred() else 12
-    if model.estimator.aggregation != "token-sum" or model.scaling or not 0 < model.scale < 1.001 / least:
+    if (
+        model.estimator.aggregation.name != "token-sum"
+        or model.scaling
+        or not 0 < model.scale < 1.001 / least
+    ):
         return None
     length = round(1 / model.scale)
     return length if abs(length * model.scale - 1) < 1e-5 and not model.only_advantages else None
 
 
 def aggregation_of(model: Model) -> str:
-    by_width = model.scaling == "1/padded width" and model.estimator.aggregation == "token-sum"
-    return "max-length" if by_width or _longest(model) else model.estimator.aggregation
+    by_width = model.scaling == "1/padded width" and model.estimator.aggregation.name == "token-sum"
+    return "max-length" if by_width or _longest(model) else model.estimator.aggregation.name
 
 
 def own_scale(model: Model) -> float:
@@ -119,7 +127,7 @@ def spellings(model: Model, stale: bool) -> list[str]:
 
 def _same_kind(theirs: Advantage, estimator: Estimator) -> bool:
     ours = estimator.advantage
-    if ours == Reward() and theirs == Gae() and not estimator.kl_in("reward"):
+    if ours == Reward() and theirs == Gae() and not estimator.reward_kl:
         return estimator.whiten is not None  # the same thing when all reward comes at the end
     structure = ("baseline", "leave_one_out", "critic")
     if isinstance(ours, Gae) and isinstance(theirs, Gae) and theirs.lam == 1 != ours.lam:
@@ -139,7 +147,7 @@ def _own_options(entry: Entry, advantage: Advantage) -> dict[str, Any]:
 def _pieces(built: Estimator, model: Model, stale: bool) -> tuple[dict[str, Any], float]:
     """What must be overridden, and its cost: a constant counts for less than a change of kind."""
     ours, pieces, cost = model.estimator, dict[str, Any](), 0.0
-    if not model.only_advantages and built.aggregation != aggregation_of(model):
+    if not model.only_advantages and built.aggregation.name != aggregation_of(model):
         pieces["aggregation"], cost = aggregation_of(model), cost + 1.1
     if stale and built.ratio != ours.ratio:
         same_kind = type(built.ratio) is type(ours.ratio) and built.ratio.level == ours.ratio.level
@@ -160,7 +168,7 @@ def _unspelled(built: Estimator, model: Model) -> str:
     ours, extra = model.estimator.whiten, ""
     if _whitening(built.whiten) != _whitening(ours):
         extra = f" with {_whitening(ours)}" if built.whiten is None else f" with {_whitening(ours)} instead"
-    if isinstance(advantage := model.estimator.advantage, Discounted):
+    if isinstance(advantage := model.estimator.advantage, Gae) and advantage.gamma != 1:
         extra += f" with a discount of {advantage.gamma:g}"
     if isinstance(advantage, Guarded):
         extra += f" with the divisor {advantage.form.replace('eps', f'{advantage.eps:g}')}"
@@ -216,8 +224,9 @@ def _constants(model: Model, stale: bool) -> dict[str, Any]:
         found["aggregation"] = aggregation_of(model)
     if _longest(model):
         found["max_length"] = _longest(model)
+    shown = {"lam": model.takes_values, "gamma": getattr(ours.advantage, "gamma", 1) != 1}
     for key in ("ddof", "eps", "form", "lam", "gamma", "k"):
-        if hasattr(ours.advantage, key) and (key != "lam" or model.takes_values):
+        if hasattr(ours.advantage, key) and shown.get(key, True):
             found[{"eps": "epsilon", "form": "divisor"}.get(key, key)] = getattr(ours.advantage, key)
     if ours.whiten is not None:
         whiten = asdict(ours.whiten)
@@ -254,7 +263,7 @@ def _left_open(bench: Bench, model: Model, stale: bool) -> Iterator[str]:
         yield "the aggregation and ratio rule: it returns only advantages"
     elif not stale:
         yield "the ratio rule and clip range: it takes no old policy, so every ratio is 1"
-    if stale and type(model.estimator.ratio) is not Ratio:
+    if stale and model.estimator.ratio != NO_RATIO:
         yield "any bound on the ratio outside [0.05, 20]"
     if _constants(model, stale).get("epsilon") == 0 and not model.notes:
         yield "any epsilon below 1e-10"

@@ -15,7 +15,9 @@ from rl4llm.audit.identity.model import MATCH, Model, misfit, observe, scripts, 
 from rl4llm.audit.identity.side_terms import twins
 from rl4llm.audit.results.findings import Skip
 from rl4llm.errors import UsageError
-from rl4llm.estimators.ratios import Cispo, Clip, Importance, Masked, Ratio, Sapo, Truncated
+from rl4llm.estimators.ratios.base import NO_RATIO, Ratio
+from rl4llm.estimators.ratios.importance import Importance, Masked, Truncated
+from rl4llm.estimators.ratios.trust_regions import Cispo, Clip, Sapo
 from rl4llm.losses.target import Feature
 
 _LEVELS = {"none": "token", "token": "token", "geometric": "geometric", "product": "sequence"}
@@ -50,7 +52,7 @@ def _rules(response: ratios.Response) -> list[Ratio]:
     """Each kind of rule, with the constants that the response implies for it."""
     level, branches = _LEVELS[response.slope.level], response.branches
     if response.slope.level == "none":
-        return [Ratio()]
+        return [NO_RATIO]
     if all(branch.follows_ratio for branch in branches.values()):
         return [Importance(level=level)]
 

@@ -11,7 +11,7 @@ import numpy as np
 from scipy.optimize import least_squares, minimize_scalar
 
 from rl4llm.audit.bench import Bench, Crash
-from rl4llm.audit.identity.extras import Discounted, Guarded
+from rl4llm.audit.identity.extras import Guarded
 from rl4llm.audit.identity.model import (
     AGGREGATIONS,
     MATCH,
@@ -23,9 +23,9 @@ from rl4llm.audit.identity.model import (
     shortest,
 )
 from rl4llm.audit.results.findings import Skip, gap, scale
-from rl4llm.estimators import baselines
-from rl4llm.estimators.advantages import (
-    Advantage,
+from rl4llm.estimators.advantages import baselines
+from rl4llm.estimators.advantages.base import Advantage
+from rl4llm.estimators.advantages.group import (
     BestOfK,
     Centred,
     LengthWeighted,
@@ -33,9 +33,10 @@ from rl4llm.estimators.advantages import (
     Reward,
     Standardised,
 )
+from rl4llm.estimators.advantages.stepwise import Gae
+from rl4llm.estimators.aggregations import aggregation
 from rl4llm.estimators.estimator import Estimator
-from rl4llm.estimators.normalisers import Whiten
-from rl4llm.estimators.stepwise import Gae
+from rl4llm.estimators.whitening import Whiten
 from rl4llm.losses.script import Floats, Script
 from rl4llm.losses.target import Feature
 
@@ -108,7 +109,7 @@ def _candidates(bench: Bench, observed: list[Observed]) -> Iterator[Model]:
         for of_rewards in (False, True) if isinstance(advantage, Centred) and not centre else (False,):
             choices.append((advantage, Whiten(per_token, of_rewards, centre, ddof, 0.0, 0.0), False))
     for (advantage, whiten, one_group), how in itertools.product(choices, AGGREGATIONS[: 1 if bare else 4]):
-        estimator = Estimator(advantage, how, whiten=whiten)
+        estimator = Estimator(advantage, aggregation(how), whiten=whiten)
         stepwise = critic and isinstance(advantage, Gae)
         yield Model(estimator, 1.0, "", given, bare, one_group, takes_values=stepwise)
 
@@ -140,9 +141,7 @@ def _with_lambda(model: Model, observed: list[Observed]) -> Model:
 
     def at(lam: float, gamma: float) -> Model:
         lam = float(lam) if model.takes_values else 1.0
-        if gamma == 1:
-            return model.having(advantage=Gae(advantage.critic, lam))
-        return model.having(advantage=Discounted(advantage.critic, lam, gamma=float(gamma)))
+        return model.having(advantage=Gae(advantage.critic, lam, gamma=float(gamma)))
 
     def errors(x: Floats) -> Floats:
         predicted = at(*np.clip(x, 0, 1)).predict(script)

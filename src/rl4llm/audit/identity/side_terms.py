@@ -22,9 +22,9 @@ from rl4llm.audit.identity.model import (
     shortest,
 )
 from rl4llm.audit.results.findings import gap, scale
-from rl4llm.estimators.advantages import Reward
-from rl4llm.estimators.kl import KINDS, KL
-from rl4llm.estimators.stepwise import Gae
+from rl4llm.estimators.advantages.group import Reward
+from rl4llm.estimators.advantages.stepwise import Gae
+from rl4llm.estimators.kl import KINDS, kl_term
 from rl4llm.losses.target import Feature
 
 Mismatch = tuple[str, float]
@@ -44,10 +44,10 @@ def twins(model: Model) -> Iterator[Model]:
     if (kl := model.estimator.kl) is None:
         return
     if kl.kind == "k2-loss":
-        yield model.having(kl=replace(kl, kind="k3-ratio-loss"))
+        yield model.having(kl=kl_term("k3-ratio-loss", kl.beta))
         for frozen in (False, True) if model.kl_apart is None else ():
             yield replace(model.having(kl=None), late_kl=LateKl(kl.beta, False, frozen))
-    if kl.place == "reward":
+    if kl.in_reward:
         yield model.having(kl=replace(kl, frozen=True))
 
 
@@ -71,16 +71,16 @@ def _kinds(model: Model) -> Iterator[Callable[[float], Model]]:
     """Each KL term, as a function of β."""
 
     def with_kl(base: Model, kind: str, beta: float) -> Model:
-        return base.having(kl=KL(kind, abs(float(beta))))
+        return base.having(kl=kl_term(kind, abs(float(beta))))
 
     def with_late_kl(to_go: bool, beta: float) -> Model:
         return replace(model, late_kl=LateKl(abs(float(beta)), to_go))
 
     for name, kind in KINDS.items():
-        if kind.place != "state":
+        if not kind.place.on_states:
             yield partial(with_kl, model, name)
         # The reward and the reward-to-go part ways only once a KL cost is paid along the way.
-        if kind.place == "reward" and model.estimator.advantage == Reward():
+        if kind.place.in_reward and model.estimator.advantage == Reward():
             yield partial(with_kl, model.having(advantage=Gae()), name)
     yield from (partial(with_late_kl, to_go) for to_go in (True, False))
     for how in () if model.only_advantages else AGGREGATIONS:

@@ -105,14 +105,16 @@ class PromptGroups:
         if others is not None and estimator.whiten is None:
             # Only the number of tokens matters, so the others average out row by row.
             _, distinct, row = np.unique(self.pools.tokens[:, 0], return_index=True, return_inverse=True)
-            shares = estimator.pooled_share(mean_length[distinct], self.pools[distinct] + others.pools)
+            shares = estimator.aggregation.pooled_share(
+                mean_length[distinct], self.pools[distinct] + others.pools
+            )
             shares = np.broadcast_to(shares, (len(distinct), len(others.chances)))
             first, second = (self.keep * (shares**power @ others.chances)[row] for power in (1, 2))
             yield Scenario(1.0, advantages, first, second)
             return
         for index, chance in enumerate([1.0] if others is None else others.chances):
             pool = self.pools + (None if others is None else others.pools[index])
-            share = self.keep * np.ravel(estimator.pooled_share(mean_length, pool))
+            share = self.keep * np.ravel(estimator.aggregation.pooled_share(mean_length, pool))
             yield Scenario(
                 chance,
                 estimator.whiten(advantages, pool) if estimator.whiten else advantages,

@@ -16,9 +16,8 @@ from typing import Any
 import numpy as np
 
 from rl4llm.core.arrays import Array, PerEdge, divide, dots
-from rl4llm.estimators.advantages import REWARD_SUMS, GroupAdvantage, Sums
+from rl4llm.estimators.advantages.base import REWARD_SUMS, Sums
 from rl4llm.estimators.estimator import Estimator
-from rl4llm.estimators.functions import Function
 from rl4llm.exact.group.batches import PromptGroups, Scenario, other_groups
 from rl4llm.exact.group.tables import Counts, Orders
 from rl4llm.exact.group.tabulate import Classes, Filled, fill, tabulate
@@ -36,11 +35,7 @@ class Sorted:
 
     def __init__(self, responses: Responses[Any]) -> None:
         self.responses, estimator = responses, responses.estimator
-        advantage = estimator.advantage
-        if not (
-            isinstance(advantage, GroupAdvantage)
-            or (isinstance(advantage, Function) and advantage.per_response)
-        ):
+        if not estimator.advantage.structure.classes:
             raise NoRoute("the advantage differs from token to token and depends on the group")
         if estimator.dynamic and responses.bound.penalised is not responses.task:
             raise NoRoute("dynamic sampling looks at the rewards before the KL term")
@@ -171,6 +166,18 @@ class ClassSums:
         )
         return weights, self.responses.shares(self.sorted.per_case(shares[..., 0]))
 
+    def magnitude(self) -> Array:
+        """About E‖w·s‖, to which the mean's rounding error is in proportion."""
+        responses, total = self.responses, np.zeros(len(self.prompts))
+        sizes = self._first(
+            lambda _, each: np.abs(self._coefficients(each.advantages)) * each.share[:, None, None]
+        )
+        for k, channel in enumerate(self.sorted.channels):
+            weights = self.sorted.per_case(sizes[..., k])
+            energy = np.abs(responses.inner(channel, channel, weights).sum(-1))
+            total += np.sqrt(dots(responses.chances, weights)) * np.sqrt(energy)
+        return total
+
     def clipped(self) -> Array:
         responses, signs = self.responses, np.array([1, 0, -1])
         chance = self._first(
@@ -259,9 +266,9 @@ def _sort(responses: Responses[Any]) -> tuple[list[Any], Array, list[Array]]:
     """Each prompt's classes, the class of each case, and the classes' chances. Estimators share them."""
     estimator, parts, columns = responses.estimator, responses.task.parts, [responses.rewards]
     lengths = responses.lengths if _needs_lengths(estimator) else np.ones(1)
-    if not isinstance(estimator.advantage, Function) or "reward_parts" not in estimator.advantage.inputs:
+    if "reward_parts" not in estimator.advantage.structure.classes:
         parts = None
-    key = (type(responses), estimator.kl_in("reward"), len(lengths), lengths[0], parts is None)
+    key = (type(responses), responses.task, estimator.reward_kl, len(lengths), lengths[0], parts is None)
     if key not in responses.setting.sorted:
         columns.append(np.broadcast_to(lengths, (len(columns[0]), len(lengths))))
         if parts is not None:
@@ -303,22 +310,18 @@ def _distinct(columns: tuple[Array, ...]) -> tuple[tuple[tuple[float, ...], ...]
 
 def _pools_lengths(estimator: Estimator) -> bool:
     """Whether a normaliser moves with the group's own lengths."""
-    batch = estimator.aggregation == "batch-mean" or (
-        estimator.whiten is not None and estimator.whiten.per_token
-    )
-    return estimator.aggregation == "prompt-mean" or (batch and estimator.groups_per_batch < np.inf)
+    structure = estimator.aggregation.structure
+    batch = structure.reads_batch or (estimator.whiten is not None and estimator.whiten.per_token)
+    return structure.reads_group or (batch and estimator.groups_per_batch < np.inf)
 
 
 def _needs_lengths(estimator: Estimator) -> bool:
-    advantage = estimator.advantage
-    if isinstance(advantage, Function):
-        return "lengths" in advantage.inputs or _pools_lengths(estimator)
-    return (isinstance(advantage, GroupAdvantage) and advantage.uses_lengths) or _pools_lengths(estimator)
+    return "lengths" in estimator.advantage.structure.classes or _pools_lengths(estimator)
 
 
 def _sums(estimator: Estimator) -> Sums | None:
     """The sums through which a group affects the whole estimator."""
-    sums = estimator.advantage.sums if isinstance(estimator.advantage, GroupAdvantage) else None
+    sums = estimator.advantage.structure.sums
     if sums is None:
         return None
     if estimator.dynamic or estimator.whiten:

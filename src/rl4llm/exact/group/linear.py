@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from rl4llm.core.arrays import Array, PerEdge
-from rl4llm.estimators.advantages import GroupAdvantage
+from rl4llm.core.arrays import Array, PerEdge, dots
+from rl4llm.estimators.batch import Pool
 from rl4llm.exact.response.base import Responses
 from rl4llm.exact.results import Multiple, NoRoute, Spread, resolved, written_out
 
@@ -21,12 +21,11 @@ class Linear:
     kept = None
 
     def __init__(self, responses: Responses[Any], size: int) -> None:
-        estimator, advantage = responses.estimator, responses.estimator.advantage
-        linear = advantage.linear(size) if isinstance(advantage, GroupAdvantage) else None
-        if linear is None and not advantage.group_free:
+        estimator, structure = responses.estimator, responses.estimator.advantage.structure
+        linear = None if structure.linear is None else structure.linear(size)
+        if linear is None and not structure.group_free:
             raise NoRoute("the advantage is not linear in the rewards")
-        pooled = estimator.aggregation in ("prompt-mean", "batch-mean")
-        self.scale = 1 / _common_length(responses) if pooled else 1.0
+        self.scale = _pooled_share(responses, size)
         self.slope, self.other = linear or (1.0, 0.0)
         if estimator.whiten or estimator.dynamic or (responses.signed and self.other):
             raise NoRoute("a clip, whitening or dynamic sampling ties each weight to the whole group")
@@ -48,6 +47,25 @@ class Linear:
     def clipped(self) -> Array:
         responses = self.responses
         return responses.own_clipped(self.slope, self.constant) / (responses.chances @ responses.lengths)
+
+    def magnitude(self) -> Array:
+        """About E‖w·s‖, to which the mean's rounding error is in proportion.
+
+        Cauchy–Schwarz is taken apart on the cases with the usual reward and on the rest, which may be rare.
+        """
+        responses = self.responses
+        if (multiple := responses.multiple(self.own)) is not None:
+            return np.abs(multiple.factor) * np.sqrt(responses.setting.reward_square)
+        try:
+            rewards, chances = responses.rewards, responses.chances
+        except NoRoute:
+            return self.scale * np.sqrt(responses.inner(self.own, self.own).sum(-1))
+        usual = rewards == np.take_along_axis(rewards, chances.argmax(-1)[:, None], -1)
+        sizes = [
+            np.sqrt(dots(chances, part)) * np.sqrt(np.abs(responses.inner(self.own, self.own, part).sum(-1)))
+            for part in (1.0 * usual, 1.0 - usual)
+        ]
+        return self.scale * np.sum(sizes, axis=0)
 
     def _mean_and_signal(self) -> tuple[Array | Multiple, Array]:
         responses = self.responses
@@ -79,7 +97,7 @@ class Linear:
             mean = mean._replace(factor=self.scale * mean.factor)
         elif self.scale != 1:
             mean *= self.scale
-        if responses.estimator.kl_in("reward"):
+        if responses.estimator.reward_kl:
             # At π* every response earns the same, and all that is left of the advantages is rounding.
             floor = (1e-13 * np.abs(responses.task.outcomes).max()) ** 2
             silent = single.sum(-1) < floor
@@ -92,11 +110,19 @@ def _square(responses: Responses[Any], gradient: Array) -> Array:
     return responses.dot(gradient, gradient)
 
 
-def _common_length(responses: Responses[Any]) -> float:
-    """The mean length that a pooled aggregation divides by, where no group can change it."""
+def _pooled_share(responses: Responses[Any], size: int) -> float:
+    """The aggregation's `pooled_share`, where no group can change it."""
     lengths, estimator = responses.lengths, responses.estimator
+    structure, limit = estimator.aggregation.structure, estimator.groups_per_batch == np.inf
+    if not (structure.reads_group or structure.reads_batch):
+        return 1.0
     if lengths.min() == lengths.max():
-        return float(lengths[0])
-    if estimator.aggregation == "batch-mean" and estimator.groups_per_batch == np.inf:
-        return float(responses.task.prompt_weights @ responses.chances @ lengths)
-    raise NoRoute("the mean length ties each weight to the whole group")
+        length = np.array([float(lengths[0])])
+    elif limit and not structure.reads_group:
+        length = np.array([responses.task.prompt_weights @ responses.chances @ lengths])
+    else:
+        raise NoRoute("the mean length ties each weight to the whole group")
+    count, none = np.array([1.0 if limit else size * estimator.groups_per_batch]), np.zeros(1)
+    return estimator.aggregation.pooled_share(
+        length, Pool(count, count * length, none, none, none, limit)
+    ).item()

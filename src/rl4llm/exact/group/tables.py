@@ -15,7 +15,7 @@ from functools import cached_property
 import numpy as np
 
 from rl4llm.core.arrays import Array
-from rl4llm.estimators.advantages import Sums
+from rl4llm.estimators.advantages.base import Sums
 from rl4llm.exact.results import NoRoute
 
 MAX_CELLS = 4_000_000

@@ -6,16 +6,20 @@ from functools import lru_cache
 import numpy as np
 
 from rl4llm.core.arrays import Array
+from rl4llm.core.chance import Dice
+from rl4llm.core.progress import working
 from rl4llm.errors import UsageError
-from rl4llm.estimators.advantages import Advantage, GroupAdvantage, Sums
+from rl4llm.estimators.advantages.base import Advantage, Sums
 from rl4llm.estimators.batch import Group
-from rl4llm.estimators.functions import Function
 from rl4llm.exact.group.tables import MAX_CELLS, Counts, Lattice, Orders, Table
 from rl4llm.exact.results import NoRoute
 
 # A user's function is called once per row.
 MAX_CALLS = 300_000
-_PROBES = 512
+_PROBES, _BLOCK = 512, 4096
+# Up to this many rows, it is called twice on each to see that it is not random.
+_TWICE = 20_000
+RANDOM = "the function draws random numbers, or gives different results for the same group"
 
 
 @dataclass(frozen=True)
@@ -40,8 +44,8 @@ class Filled:
 def tabulate(advantage: Advantage, classes: Classes, sums: Sums | None, size: int) -> Filled:
     """Every group of these classes. `sums` are those that the whole estimator depends on, if it says."""
     count = len(classes.rows)
-    if isinstance(advantage, Function):
-        return _tabulate_function(advantage, classes, size)
+    if not advantage.structure.counted:
+        return _by_members(advantage, classes, size)
     if sums is not None and Counts.rows(count, size) * count > 20_000:
         try:
             rewards, lengths = np.array(classes.rows).T[:2]
@@ -52,62 +56,70 @@ def tabulate(advantage: Advantage, classes: Classes, sums: Sums | None, size: in
 
 
 def fill(advantage: Advantage, classes: Classes, table: Table) -> Filled:
-    """The advantages of a table's groups. For a user's function, the table lists members in order."""
-    group = _group(classes, table)
-    if isinstance(advantage, GroupAdvantage):
-        return Filled(table, group, np.broadcast_to(advantage.of_group(group), table.counts.shape))
-    assert isinstance(advantage, Function)
-    return Filled(table, group, _call(advantage, classes, table.classes))
+    """The advantages of a table's groups. Unless the advantage is `counted`, the table lists members."""
+    group = _group(classes, table.classes, table.counts, table.size)
+    return Filled(table, group, np.broadcast_to(_of_group(advantage, group), table.counts.shape))
 
 
-def _group(classes: Classes, table: Table) -> Group:
-    described = np.array(classes.rows)[table.classes]
-    return Group(described[..., 0], described[..., 1], table.counts, table.size, classes.baseline)
+def _group(classes: Classes, entries: Array, counts: Array, size: int) -> Group:
+    described = np.array(classes.rows)[entries]
+    parts = described[..., 2:] if described.shape[-1] > 2 else None
+    return Group(described[..., 0], described[..., 1], counts, size, classes.baseline, parts, classes.longest)
 
 
-def _call(function: Function, classes: Classes, members: Array) -> Array:
-    described = np.array(classes.rows)[members]
-    inputs = {
-        "rewards": described[..., 0],
-        "lengths": described[..., 1].astype(int),
-        "reward_parts": described[..., 2:] if described.shape[-1] > 2 else described[..., :1],
-    }
-    results = function.apply(inputs, classes.longest)
-    if results.shape[-1] > 1:
+def _of_group(advantage: Advantage, group: Group) -> Array:
+    results = advantage.of_group(group)
+    if results.ndim > 2:
         raise NoRoute("the function weighs each token apart")
-    return results[..., 0]
+    return results
 
 
-def _tabulate_function(function: Function, classes: Classes, size: int) -> Filled:
-    count = len(classes.rows)
-    rows = Counts.rows(count, size) if function.symmetric else count**size
+def _call(advantage: Advantage, classes: Classes, members: Array) -> Array:
+    results = np.empty(members.shape)
+    with working("Calling the function on each kind of group", len(members)) as advance:
+        for start in range(0, len(members), _BLOCK):
+            block = members[start : start + _BLOCK]
+            results[start : start + _BLOCK] = _of_group(
+                advantage, _group(classes, block, np.ones(1), members.shape[1])
+            )
+            advance(len(block))
+    return results
+
+
+def _by_members(advantage: Advantage, classes: Classes, size: int) -> Filled:
+    """For an advantage that must be shown every member of a group."""
+    count, symmetric = len(classes.rows), advantage.structure.symmetric
+    rows = Counts.rows(count, size) if symmetric else count**size
     if rows > MAX_CALLS or rows * max(count, size) > 5 * MAX_CELLS:
-        hint = (
-            "" if function.symmetric else "; if order does not matter to it, mark it with @rl4llm.symmetric"
-        )
+        hint = "" if symmetric else "; if order does not matter to it, mark it with @rl4llm.symmetric"
         raise NoRoute(f"the function would be called on more than {MAX_CALLS:,} kinds of group{hint}")
-    if function.symmetric:
+    if symmetric:
         table: Table = Counts(count, size)
         members = np.tile(table.classes, rows).repeat(table.counts.ravel()).reshape(rows, size)
     else:
         table = Orders(count, size)
         members = table.classes
-    results = _call(function, classes, members)
-    rng = np.random.default_rng(0)
+    dice = [Dice(function) for function in advantage.structure.code]
+    results, rng = _call(advantage, classes, members), np.random.default_rng(0)
     probes = rng.integers(rows, size=_PROBES)
-    if not np.array_equal(_call(function, classes, members[probes]), results[probes]):
-        raise NoRoute("the function gives different results for the same group")
-    if not function.symmetric:
-        return Filled(table, _group(classes, table), results)
+    # Code that breaks ties by chance does so on the groups with the most responses alike.
+    alike = (members == np.sort(members)[:, size // 2, None]).sum(-1)
+    again = np.arange(rows) if rows <= _TWICE else np.append(probes, np.argsort(-alike)[:_PROBES])
+    if any(each.rolled for each in dice) or not np.array_equal(
+        _call(advantage, classes, members[again]), results[again]
+    ):
+        raise NoRoute(RANDOM)
+    group = _group(classes, table.classes, table.counts, size)
+    if not symmetric:
+        return Filled(table, group, results)
     advantages = np.zeros(table.counts.shape)
     np.put_along_axis(advantages, members, results, -1)
     shuffled = rng.permuted(members[probes], axis=-1)
     differences = (
         np.take_along_axis(advantages, members, -1) - results,
-        np.take_along_axis(advantages[probes], shuffled, -1) - _call(function, classes, shuffled),
+        np.take_along_axis(advantages[probes], shuffled, -1) - _call(advantage, classes, shuffled),
     )
     if max(np.abs(difference).max() for difference in differences) > 1e-7 * np.abs(results).max():
-        raise UsageError(
-            f"{function.name} is marked symmetric but depends on the group's order: remove the mark"
-        )
-    return Filled(table, _group(classes, table), advantages)
+        name = getattr(advantage, "name", type(advantage).__name__)
+        raise UsageError(f"{name} is marked symmetric but depends on the group's order: remove the mark")
+    return Filled(table, group, advantages)

@@ -9,7 +9,7 @@ A `weights` argument gives one number per case, and multiplies what is averaged.
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Generic, TypeVar
 
@@ -20,11 +20,11 @@ from rl4llm.core.arrays import Array, PerEdge, PerEnding, PerNode, divide, dots,
 from rl4llm.core.policy import Policies
 from rl4llm.core.task import Task
 from rl4llm.estimators.bound import Bound
+from rl4llm.estimators.edges import Edges
+from rl4llm.estimators.ratios.base import Ratio, Tokens
 from rl4llm.exact.results import Multiple, written_out
 
 Channel = TypeVar("Channel")
-# Log-probabilities below this stand for tokens that cannot be drawn.
-IMPOSSIBLE = -1e20
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,6 +71,14 @@ class Setting:
         usual = (rows + self.reach[:, self.task.language.n_states :].argmax(-1))[:, None]
         reward = reward - reward.take(usual)
         return usual, (rows + np.abs(reward).argmax(-1))[:, None], reward
+
+    @cached_property
+    def levelled(self) -> Task:
+        """The task with the likeliest ending's reward taken off, so that a shortfall of 1e-30 still shows."""
+        usual = self.task.over_outcomes(self.task.outcomes).take(self._reward[0])
+        return (
+            replace(self.task, outcomes=self.task.outcomes - usual[..., None]) if usual.any() else self.task
+        )
 
     @cached_property
     def reward_gradient(self) -> PerEdge:
@@ -168,9 +176,22 @@ class Responses(ABC, Generic[Channel]):
         return self.clipped(1)
 
     @cached_property
+    def rules(self) -> list[tuple[Ratio, Tokens]]:
+        """The ratio rules that can matter under these policies, each with what it sees on every edge."""
+        return self.estimator.active_rules(Edges(self.policies))
+
+    @property
+    def has_penalties(self) -> bool:
+        """Whether some weight on the tokens is multiplied by no advantage."""
+        kl = self.estimator.loss_kl
+        return (kl is not None and not kl.on_states) or any(
+            rule.structure.penalises for rule, _ in self.rules
+        )
+
+    @cached_property
     def signed(self) -> bool:
         """Whether the advantage's sign changes what the ratio rules do."""
-        return self.estimator.ratio.signed and self.policies.current is not self.policies.old
+        return any(rule.structure.signed for rule, _ in self.rules)
 
     def dot(self, left: Array, right: Array) -> Array:
         """The inner product of two gradients."""

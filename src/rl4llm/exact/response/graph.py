@@ -12,12 +12,13 @@ import numpy as np
 
 from rl4llm.core import passes
 from rl4llm.core.arrays import Array, PerEdge, dots, row_sums
+from rl4llm.estimators.advantages.stepwise import surprises
 from rl4llm.estimators.bound import Bound
-from rl4llm.estimators.ratios import Importance, Ratio
-from rl4llm.estimators.stepwise import ExactAdvantage, Gae, surprises
-from rl4llm.exact.response.base import IMPOSSIBLE, Responses, Setting
+from rl4llm.estimators.edges import Edges
+from rl4llm.estimators.ratios.base import Ratio, Tokens
+from rl4llm.exact.response.base import Responses, Setting
 from rl4llm.exact.response.paths import Path, edge_moment
-from rl4llm.exact.results import Multiple, NoRoute
+from rl4llm.exact.results import Multiple, Unfactored
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,25 +75,12 @@ class Graph(Responses[Terms]):
             self.policies.sampler,
         )
         if setting.row_positions is None:
-            raise NoRoute("parameters are shared across positions")
-        if any(
-            rule.level != "token" and not _is_product(rule) and gap is not None for rule, gap in self._rules
-        ):
-            raise NoRoute("a bounded ratio of the whole response does not factor over tokens")
-        own_share = self.estimator.own_share(self.language.ending_lengths, self.language.length)
+            raise Unfactored("parameters are shared across positions")
+        if any(rule.structure.scope != "token" and not _is_product(rule) for rule, _ in self.rules):
+            raise Unfactored("a bounded ratio of the whole response does not factor over tokens")
+        own_share = self.estimator.aggregation.own_share(self.language.ending_lengths, self.language.length)
         self._even = bool((own_share == own_share[0]).all())
         self._share = Term((own_share[:1] if self._even else own_share)[None, :, None])
-
-    @cached_property
-    def _rules(self) -> list[tuple[Ratio, PerEdge | None]]:
-        """Each ratio rule with its log-ratio per edge, which is None between a policy and itself."""
-        return [(rule, self._log_ratio(top, bottom)) for rule, top, bottom in self.estimator.rules]
-
-    def _log_ratio(self, top: str, bottom: str) -> PerEdge | None:
-        above, below = getattr(self.policies, top), getattr(self.policies, bottom)
-        if above is below:
-            return None
-        return np.where(self.sampler.logprobs > IMPOSSIBLE, above.logprobs - below.logprobs, 0.0)
 
     def _per_case(self, table: Array) -> Array:
         return table.reshape(self.task.n_prompts, -1)
@@ -107,7 +95,7 @@ class Graph(Responses[Terms]):
     @property
     def rewards(self) -> Array:
         if self.bound.penalised.edge_rewards is not None:
-            raise NoRoute("the reward takes too many values")
+            raise Unfactored("the reward takes too many values")
         return self._per_case(self.task.outcomes)
 
     @property
@@ -144,49 +132,44 @@ class Graph(Responses[Terms]):
 
     def unit(self, sign: int) -> Terms:
         term = self._share
-        for rule, gap in self._rules:
-            if gap is None:
-                term *= Term(rule.factor(_ONE, sign))
-            elif isinstance(rule, Importance):
-                term *= Term(_ONE, tilt=gap) if _is_product(rule) else Term(_ONE, log_factor=gap)
+        for rule, tokens in self.rules:
+            if _is_product(rule):
+                term *= Term(_ONE, tilt=tokens.log_ratio)
+            elif rule.structure.plain:
+                term *= Term(_ONE, log_factor=tokens.log_ratio)
             else:
-                term *= Term(_ONE, rule.factor(np.exp(gap), sign))
+                term *= Term(_ONE, _where_drawn(tokens, rule.factor(tokens, sign)))
         return (term,)
 
     @property
     def drifts(self) -> bool:
-        return not (self._even and self.policies.on_policy)
+        return bool(self.rules) or not (self._even and self.policies.on_policy)
 
     def free(self) -> Terms | None:
         terms = [] if self.bound.state_weights is None else [Term(_ONE, state=True)]
-        if kl := self.estimator.kl_in("token", "ratio", "sequence"):
-            gap = self.current.logprobs - self.policies.reference.logprobs
-            if kl.place != "sequence":
-                ratio = self._log_ratio("current", "old") if kl.place == "ratio" else None
-                terms.append(Term(_ONE, *kl.scaled(gap)) * Term(_ONE, log_factor=ratio))
-            elif gap.any():
-                # The one term of the summed ℓ is k3, whose weight is β·e^(−Σℓ) − β.
-                terms += [Term(kl.beta * _ONE, tilt=np.where(self.sampler.logprobs > IMPOSSIBLE, -gap, 0.0))]
-                terms += [Term(-kl.beta * _ONE)]
+        if kl := self.estimator.loss_kl:
+            assert kl.structure.on_edges is not None
+            for each in kl.structure.on_edges(Edges(self.policies)):
+                terms.append(Term(each.constant * _ONE, each.factor, each.log_factor, each.tilt))
+        for rule, tokens in self.rules:
+            if rule.structure.penalises:
+                terms.append(Term(_ONE, _where_drawn(tokens, rule.penalty(tokens))))
         return tuple(self._share * term for term in terms) or None
 
     def own(self, slope: float, constant: Array) -> Terms:
         if self.signed:
-            raise NoRoute("a clip needs the sign of an advantage that takes too many values")
+            raise Unfactored("a clip needs the sign of an advantage that takes too many values")
         return (self.unit(1)[0] * self._advantage(slope, constant[:, None, None]), *(self.free() or ()))
 
     def _advantage(self, slope: float, constant: Array) -> Term:
-        advantage, task = self.estimator.advantage, self.bound.penalised
-        if isinstance(advantage, ExactAdvantage):
-            return Term(_ONE, self.bound.values)
-        if isinstance(advantage, Gae):
-            critic = (
-                np.zeros(self.sampler.probs.shape[:2]) if self.bound.values is None else self.bound.values
-            )
-            nodes = np.concatenate([critic, task.over_outcomes(task.outcomes)], axis=1)
-            errors = passes.on_edges(self.language, nodes) - critic[..., None]
-            errors += 0.0 if task.edge_rewards is None else task.edge_rewards
-            return Term(_ONE, paths=(Path(errors, self._luck, lam=advantage.lam),))
+        structure = self.estimator.advantage.structure
+        if structure.recursion is not None:
+            along = structure.recursion(self.bound.penalised, self.bound.values)
+            if not (along.decay or along.luck):
+                return Term(_ONE, along.steps)
+            return Term(_ONE, paths=(Path(along.steps, self._luck if along.luck else 0.0, lam=along.decay),))
+        if structure.linear is None:
+            raise Unfactored("the advantage is no sum along the response")
         centred = self._centred[0]
         if not centred.paths:
             final = slope * centred.final
@@ -263,8 +246,10 @@ class Graph(Responses[Terms]):
         return per_state.sum(-1, keepdims=True)
 
     def clipped(self, sign: int, weights: Array | None = None) -> Array:
-        bounds = [rule.clipped(_ONE if gap is None else np.exp(gap), sign) for rule, gap in self._rules]
-        return self._on_edges(self._weighted(Term(_ONE, _join(np.logical_or, *bounds)), weights)).sum((1, 2))
+        bounds = _join(
+            np.logical_or, np.zeros(1), *(rule.clipped(tokens, sign) for rule, tokens in self.rules)
+        )
+        return self._on_edges(self._weighted(Term(_ONE, bounds), weights)).sum((1, 2))
 
     def token_means(self, channel: Terms, weights: Array | None = None) -> PerEdge:
         terms = (self._weighted(term, weights) for term in channel if not term.state)
@@ -277,4 +262,10 @@ class Graph(Responses[Terms]):
 
 
 def _is_product(rule: Ratio) -> bool:
-    return isinstance(rule, Importance) and rule.level == "sequence"
+    return rule.structure.plain and rule.level == "sequence" and not rule.structure.penalises
+
+
+def _where_drawn(tokens: Tokens, values: Array | float) -> PerEdge:
+    """An edge that is never drawn takes the value of one that is, so that a constant stays one."""
+    every = np.broadcast_to(values, tokens.mask.shape)
+    return np.where(tokens.mask, every, every.flat[tokens.mask.argmax()])

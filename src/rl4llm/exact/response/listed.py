@@ -1,58 +1,18 @@
 """Expectations over one response by listing them all: for what does not factor over tokens."""
 
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from rl4llm.core.arrays import Array, PerEdge, divide, dots
-from rl4llm.core.rollouts import Rollouts, listing
-from rl4llm.estimators.advantages import GroupAdvantage
+from rl4llm.core.rollouts import listing
 from rl4llm.estimators.bound import Bound
-from rl4llm.exact.response.base import IMPOSSIBLE, Responses, Setting
-from rl4llm.exact.results import NoRoute
+from rl4llm.estimators.edges import IMPOSSIBLE
+from rl4llm.exact.response.base import Responses, Setting
+from rl4llm.exact.response.geometry import Weights, response_inner, summed_gradient
+from rl4llm.exact.results import TooMany
 
 MAX_ENTRIES = 16_000_000
-
-
-@dataclass(frozen=True, eq=False)
-class Weights:
-    """On each token's score and on its state's own gradient, both (prompt, case, position)."""
-
-    tokens: Array
-    states: Array | float = 0.0
-
-
-def token_gradients(bound: Bound, rollouts: Rollouts, weights: Weights) -> Array:
-    """Each token's term of ĝ in its state's logits, (..., position, token)."""
-    vocab = bound.task.language.vocab
-    states, tokens = np.divmod(rollouts.edges, vocab)
-    scores = -bound.policies.current.probs.reshape(-1, vocab).take(states, axis=0)
-    # 1 − π as the sum of the other tokens' π keeps its digits.
-    np.put_along_axis(scores, tokens[..., None], 0.0, -1)
-    np.put_along_axis(scores, tokens[..., None], -(scores @ np.ones((vocab, 1))), -1)
-    scores *= weights.tokens[..., None]
-    if bound.state_gradient is not None:
-        scores += np.expand_dims(weights.states, -1) * bound.state_gradient.reshape(-1, vocab).take(
-            states, axis=0
-        )
-    return scores
-
-
-def summed_gradient(bound: Bound, rollouts: Rollouts, weights: Weights) -> Array:
-    """The sum of `token_gradients` for each prompt, in the policy's parameters."""
-    current = bound.policies.current
-    gradient = current.score(rollouts.scatter(weights.tokens))
-    if bound.state_gradient is not None:
-        gradient += rollouts.scatter(np.asarray(weights.states)).sum(-1, keepdims=True) * bound.state_gradient
-    return current.pullback(gradient)
-
-
-def parameter_rows(bound: Bound, rollouts: Rollouts) -> Array:
-    """The row of parameters that each token reads."""
-    language, rows = bound.task.language, bound.policies.current.rows
-    states = rollouts.edges // language.vocab % language.n_states
-    return states if rows is None else rows[states]
 
 
 class Listed(Responses[Weights]):
@@ -63,12 +23,14 @@ class Listed(Responses[Weights]):
         language = self.task.language
         cases = language.n_responses * self.task.outcomes.shape[-1]
         if self.task.n_prompts * cases * language.length * max(language.vocab, language.length) > MAX_ENTRIES:
-            raise NoRoute("the task has too many responses to list")
+            raise TooMany("the task has too many responses to list")
         self.every = listing(self.task, cases, outcomes=True)
         self.batch = self.estimator.penalised(bound.batch(self.every))
         self._logprobs = self.every.gather(self.policies.sampler.logprobs)
         self._drawn = self.batch.mask & (self._logprobs.sum(-1, keepdims=True) > IMPOSSIBLE)
-        self._share = self._drawn * self.estimator.own_share(self.batch.lengths[..., None], language.length)
+        self._share = self._drawn * self.estimator.aggregation.own_share(
+            self.batch.lengths[..., None], language.length
+        )
 
     @property
     def rewards(self) -> Array:
@@ -97,13 +59,13 @@ class Listed(Responses[Weights]):
         return Weights(self._shared(self.estimator.factors(self.batch, sign)))
 
     def free(self) -> Weights | None:
-        if self.bound.state_weights is None and not self.estimator.kl_in("token", "ratio", "sequence"):
+        if self.bound.state_weights is None and not self.has_penalties:
             return None
         return Weights(self._shared(self.estimator.penalties(self.batch)), self._share)
 
     def _advantages(self, slope: float, constant: Array) -> Array:
         advantage = self.estimator.advantage
-        if isinstance(advantage, GroupAdvantage) and not advantage.group_free:
+        if not advantage.structure.group_free:
             return (slope * self._centred + constant[:, None])[..., None]
         return advantage(self.batch)
 
@@ -116,18 +78,13 @@ class Listed(Responses[Weights]):
         return (self.chances if weights is None else self.chances * weights)[..., None]
 
     def mean(self, channel: Weights, weights: Array | None = None) -> Array:
-        mass = self._mass(weights)
-        return summed_gradient(self.bound, self.every, Weights(mass * channel.tokens, mass * channel.states))
+        return summed_gradient(self.bound, self.every, channel.times(self._mass(weights)))
 
     def reward_covariance(self, channel: Weights) -> Array:
         return self.mean(channel, self._centred)
 
     def inner(self, left: Weights, right: Weights, weights: Array | None = None) -> Array:
-        first, second = (token_gradients(self.bound, self.every, channel) for channel in (left, right))
-        if self.setting.row_positions is None:
-            rows = parameter_rows(self.bound, self.every)
-            second = (rows[..., None] == rows[..., None, :]) @ second
-        per_position = (self._mass(weights) * np.vecdot(first, second)).sum(1)
+        per_position = (self._mass(weights) * response_inner(self.bound, self.every, left, right)).sum(1)
         return per_position if self.by_position else per_position.sum(-1, keepdims=True)
 
     def clipped(self, sign: Array | int, weights: Array | None = None) -> Array:

@@ -4,47 +4,26 @@ import difflib
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from rl4llm.core.arrays import Array
 from rl4llm.core.usercode import describe
 from rl4llm.errors import UsageError, unknown
-from rl4llm.estimators.advantages import Advantage
-from rl4llm.estimators.batch import Batch
-
-F = TypeVar("F", bound=Callable[..., Any])
-
-RESPONSE_INPUTS = ("rewards", "lengths", "reward_parts")
-_POLICIES = {
-    "logprobs": "current",
-    "old_logprobs": "old",
-    "sampler_logprobs": "sampler",
-    "ref_logprobs": "reference",
-}
-INPUTS = (*RESPONSE_INPUTS, *_POLICIES, "entropies", "sum_pi_squared", "mask")
-
-
-def symmetric(function: F) -> F:
-    """Declare that reordering a group only reorders the function's result.
-
-    The exact engine can then sum over how many responses there are of each kind rather than over their
-    orders, which reaches far larger groups. It tries to refute the claim, but cannot prove it.
-    """
-    function.symmetric = True  # type: ignore[attr-defined]
-    return function
-
-
-def parameters_of(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
-    """A function's named parameters."""
-    try:
-        found = inspect.signature(function).parameters
-    except (TypeError, ValueError):
-        raise UsageError(f"{function!r} is not a Python function: give one that takes `rewards`") from None
-    return {
-        name: each for name, each in found.items() if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
-    }
+from rl4llm.estimators.advantages.base import Advantage, Structure
+from rl4llm.estimators.batch import OPTIONAL_INPUTS, Batch, Group
+from rl4llm.estimators.inputs import (
+    INPUTS,
+    LOSS_INPUTS,
+    POLICY_INPUTS,
+    RATIO_INPUTS,
+    RESPONSE_INPUTS,
+    file_of,
+    is_marked,
+    parameters_of,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,6 +46,12 @@ class Function(Advantage):
         for place, (name, parameter) in enumerate(parameters.items()):
             if name in wiring or name in self.settings or parameter.default is not parameter.empty:
                 continue
+            if name in (*LOSS_INPUTS, *RATIO_INPUTS):
+                owner = "a torch loss" if name in LOSS_INPUTS else "a --ratio rule"
+                raise UsageError(
+                    f"{self.name} takes {name!r}, an input of {owner}, which it is not: "
+                    f"name it rewards if that is what it is, or choose from {', '.join(INPUTS)}"
+                )
             near = difflib.get_close_matches(name, INPUTS, n=1)
             if place == 0 and "rewards" not in wiring and near in ([], ["rewards"]):
                 wiring[name] = "rewards"
@@ -90,9 +75,25 @@ class Function(Advantage):
         """Whether it reads nothing about single tokens."""
         return all(name in RESPONSE_INPUTS for name in self.inputs)
 
-    @property
-    def symmetric(self) -> bool:
-        return getattr(self.function, "symmetric", False) is True
+    @cached_property
+    def structure(self) -> Structure:
+        named, symmetric = set(self.inputs), is_marked(self.function, "symmetric")
+        reads = named | {"logprobs"} if named & POLICY_INPUTS.keys() else named
+        return Structure(
+            reads=OPTIONAL_INPUTS & reads,
+            separable=is_marked(self.function, "separable")
+            or (symmetric and named <= {"rewards", "lengths"}),
+            classes=tuple({"rewards", *named}) if self.per_response else (),
+            symmetric=symmetric,
+            code=(self.function,),
+        )
+
+    def of_group(self, group: Group) -> Array:
+        """For groups of shape (group, member). A last axis is added if it weighs each token apart."""
+        parts = group.rewards[..., None] if group.parts is None else group.parts
+        inputs = {"rewards": group.rewards, "lengths": group.lengths.astype(int), "reward_parts": parts}
+        results = self.apply(inputs, group.longest)
+        return results if results.shape[-1] > 1 else results[..., 0]
 
     def __call__(self, batch: Batch) -> Array:
         lead = batch.rewards.ndim - 1
@@ -123,7 +124,7 @@ class Function(Advantage):
         broken = ~np.isfinite(results).all((1, 2))
         if broken.any():
             raise UsageError(
-                f"{self.name} returned NaN or infinity for rewards {_brief(rewards[broken.argmax()])}: "
+                f"{self.name} returned NaN or infinity for rewards {brief(rewards[broken.argmax()])}: "
                 "guard its divisions, for example with a small epsilon"
             )
         return results
@@ -132,9 +133,8 @@ class Function(Advantage):
         try:
             result = self.function(*[inputs.pop(name) for name in self.positional], **inputs, **self.settings)
         except (Exception, SystemExit) as error:
-            code = getattr(self.function, "__code__", None)
-            cause = describe(error, code and code.co_filename)
-            raise UsageError(f"{self.name} raised {cause} for rewards {_brief(rewards)}") from error
+            cause = describe(error, file_of(self.function))
+            raise UsageError(f"{self.name} raised {cause} for rewards {brief(rewards)}") from error
         try:
             array = np.asarray(result)
         except (ValueError, TypeError, RuntimeError):
@@ -161,13 +161,15 @@ class Function(Advantage):
 
 
 def _input(batch: Batch, name: str) -> Array:
-    if name in _POLICIES:
-        return batch.logprobs_of(_POLICIES[name])
+    if name in POLICY_INPUTS:
+        return batch.logprobs_of(POLICY_INPUTS[name])
+    if name == "token_rewards":
+        return batch.paid
     if name == "reward_parts" and batch.reward_parts is None:
         return batch.rewards[..., None]
     return getattr(batch, name)
 
 
-def _brief(rewards: Array) -> str:
+def brief(rewards: Array) -> str:
     shown = ", ".join(f"{reward:.4g}" for reward in rewards[:16])
     return f"[{shown}{', ...' if len(rewards) > 16 else ''}]"

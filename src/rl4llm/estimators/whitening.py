@@ -1,4 +1,4 @@
-"""Aggregation of tokens into a loss, and whitening across a batch."""
+"""Whitening of advantages across a batch."""
 
 from dataclasses import dataclass
 
@@ -7,19 +7,29 @@ import numpy as np
 from rl4llm.core.arrays import Array, divide
 from rl4llm.errors import number, whole
 from rl4llm.estimators.batch import Pool
-
-AGGREGATIONS = {
-    "token-sum": "the sum over a response's tokens",
-    "response-mean": "that sum over the response's length",
-    "max-length": "that sum over the longest length allowed",
-    "prompt-mean": "that sum over the group's mean length",
-    "batch-mean": "that sum over the batch's mean length",
-}
+from rl4llm.estimators.piece import Piece
 
 
 @dataclass(frozen=True)
-class Whiten:
+class Structure:
+    """`entrywise`: each result depends on its own advantage and on the pool alone."""
+
+    entrywise: bool = False
+
+
+class Normaliser(Piece):
+    """Maps advantages, given the batch's statistics, to new ones."""
+
+    @property
+    def structure(self) -> Structure:
+        return Structure()
+
+
+@dataclass(frozen=True)
+class Whiten(Normaliser):
     """(advantage − mean)/(√(variance + root_eps) + eps), with the statistics taken across the batch.
+
+    This is the normalisation of REINFORCE++ (arXiv:2501.03262).
 
     Attributes:
         per_token: each token counts once in the statistics; otherwise each response does.
@@ -37,6 +47,10 @@ class Whiten:
         whole("ddof", self.ddof, 0, 1)
         number("eps", self.eps, 0)
         number("root_eps", self.root_eps, 0)
+
+    @property
+    def structure(self) -> Structure:
+        return Structure(entrywise=True)
 
     def __call__(self, advantages: Array, pool: Pool) -> Array:
         if self.centre:

@@ -48,3 +48,7 @@ def greedy_reward(task: Task, policy: Policy) -> Array:
     greedy = np.full(policy.probs.shape, -np.inf)
     np.put(greedy, policy.likeliest, 0.0)
     return prompt_value(task, Policy.from_logprobs(greedy))
+
+
+# These rise by as much as the final reward does.
+SHIFTING = (state_value, state_optimal, prompt_value, prompt_optimal, greedy_reward)

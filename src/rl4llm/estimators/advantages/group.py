@@ -1,12 +1,7 @@
-"""Advantages of a whole response, from its group.
-
-Each declares the structure that lets the exact engine sum over groups instead of listing them.
-"""
+"""Advantages of a whole response, from its group. Each maps a `Group` to one number per entry."""
 
 import math
-from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import ClassVar, TypeAlias
 
 import numpy as np
 
@@ -14,70 +9,29 @@ from rl4llm.core.arrays import Array, divide
 from rl4llm.core.policy import Policy
 from rl4llm.core.task import Task
 from rl4llm.errors import number, whole
-from rl4llm.estimators.baselines import Baseline
-from rl4llm.estimators.batch import Batch, Group
-
-# Sums Σ_i r_i^a·len_i^b over a group, each given as (a, b).
-Sums: TypeAlias = frozenset[tuple[int, int]]
-REWARD_SUMS: Sums = frozenset({(1, 0), (2, 0)})
-
-
-class Advantage(ABC):
-    """Maps a batch to one number per token, or to one per response with a last axis of 1."""
-
-    @abstractmethod
-    def __call__(self, batch: Batch) -> Array: ...
-
-    @property
-    def min_group(self) -> int:
-        """The smallest group on which it is defined."""
-        return 1
-
-    @property
-    def group_free(self) -> bool:
-        """Whether a response's advantage is independent of the rest of its group."""
-        return False
-
-    def values(self, task: Task, policy: Policy) -> Array | None:
-        """The table that fills `Batch.values`: per state or per edge, (prompt, state[, token])."""
-        return None
-
-
-class GroupAdvantage(Advantage):
-    """One number per response, from the group's rewards and lengths in any order."""
-
-    # The sums through which the group matters; the advantage is then affine in the response's own reward.
-    # None where all of the group can matter.
-    sums: ClassVar[Sums | None] = None
-    uses_lengths: ClassVar[bool] = False
-
-    @abstractmethod
-    def of_group(self, group: Group) -> Array: ...
-
-    def linear(self, size: int) -> tuple[float, float] | None:
-        """(own, other) if the advantage is own·r_i − other·Σ_{j≠i} r_j − baseline."""
-        return None
-
-    def __call__(self, batch: Batch) -> Array:
-        return self.of_group(batch.group)[..., None]
+from rl4llm.estimators.advantages.base import REWARD_SUMS, GroupAdvantage, Structure, by_counts
+from rl4llm.estimators.advantages.baselines import SHIFTING, Baseline
+from rl4llm.estimators.batch import Group
 
 
 @dataclass(frozen=True)
 class Reward(GroupAdvantage):
-    """r − b, with b one number per prompt, or 0."""
+    """A = r − b, with b one number per prompt, or 0 (Williams 1992)."""
 
     baseline: Baseline | None = None
-    sums = frozenset()
 
     @property
-    def group_free(self) -> bool:
-        return True
+    def structure(self) -> Structure:
+        return by_counts(
+            group_free=True,
+            sums=frozenset(),
+            linear=lambda size: (1.0, 0.0),
+            shift_free=self.baseline in SHIFTING,
+            source=None if self.baseline is None else (self.baseline, None),
+        )
 
     def of_group(self, group: Group) -> Array:
         return group.rewards - group.baseline
-
-    def linear(self, size: int) -> tuple[float, float]:
-        return 1.0, 0.0
 
     def values(self, task: Task, policy: Policy) -> Array | None:
         if self.baseline is None:
@@ -87,10 +41,13 @@ class Reward(GroupAdvantage):
 
 @dataclass(frozen=True)
 class Centred(GroupAdvantage):
-    """r less the mean of the group, or of the rest of the group."""
+    """A = r − r̄, or r less the mean of the others: (r − r̄)·G/(G − 1) (RLOO, arXiv:2402.14740)."""
 
     leave_one_out: bool = False
-    sums = frozenset({(1, 0)})
+
+    @property
+    def structure(self) -> Structure:
+        return by_counts(sums=frozenset({(1, 0)}), linear=self._linear, shift_free=True)
 
     @property
     def min_group(self) -> int:
@@ -99,18 +56,24 @@ class Centred(GroupAdvantage):
     def of_group(self, group: Group) -> Array:
         return group.centred * (group.size / (group.size - self.leave_one_out))
 
-    def linear(self, size: int) -> tuple[float, float]:
+    def _linear(self, size: int) -> tuple[float, float]:
         other = 1 / (size - self.leave_one_out)
         return (size - 1) * other, other
 
 
 @dataclass(frozen=True)
 class Standardised(GroupAdvantage):
-    """(r − r̄)/(standard deviation + eps), and 0 where all rewards are equal."""
+    """A = (r − r̄)/(σ + eps), and 0 where all rewards are equal (GRPO, arXiv:2402.03300).
+
+    σ² = Σ (r − r̄)²/(G − ddof).
+    """
 
     ddof: int = 1
     eps: float = 1e-4
-    sums = REWARD_SUMS
+
+    @property
+    def structure(self) -> Structure:
+        return by_counts(sums=REWARD_SUMS, shift_free=True)
 
     def __post_init__(self) -> None:
         whole("ddof", self.ddof, 0, 1)
@@ -127,10 +90,13 @@ class Standardised(GroupAdvantage):
 
 @dataclass(frozen=True)
 class MeanNormalised(GroupAdvantage):
-    """(r − r̄)/(r̄ + eps), and 0 where that divisor is 0."""
+    """A = (r − r̄)/(r̄ + eps), and 0 where that divisor is 0 (MaxRL, arXiv:2602.02710)."""
 
     eps: float = 0.0
-    sums = frozenset({(1, 0)})
+
+    @property
+    def structure(self) -> Structure:
+        return by_counts(sums=frozenset({(1, 0)}))
 
     def __post_init__(self) -> None:
         number("eps", self.eps, 0)
@@ -143,10 +109,11 @@ class MeanNormalised(GroupAdvantage):
 
 @dataclass(frozen=True)
 class LengthWeighted(GroupAdvantage):
-    """r less the group's length-weighted mean reward."""
+    """A = r − Σ len·r/Σ len, over the whole group (OPO, arXiv:2505.23585)."""
 
-    sums = frozenset({(0, 1), (1, 1)})
-    uses_lengths = True
+    @property
+    def structure(self) -> Structure:
+        return by_counts("lengths", sums=frozenset({(0, 1), (1, 1)}), shift_free=True)
 
     def of_group(self, group: Group) -> Array:
         return group.above_lowest - divide(
@@ -156,9 +123,13 @@ class LengthWeighted(GroupAdvantage):
 
 @dataclass(frozen=True)
 class BestOfK(GroupAdvantage):
-    """k times what the response adds to the best of k − 1 others, averaged over all such subsets."""
+    """A = k·(r − the best of k − 1 others)⁺, averaged over all such subsets (PKPO, arXiv:2505.15201)."""
 
     k: int = 4
+
+    @property
+    def structure(self) -> Structure:
+        return by_counts(shift_free=self.k > 1)
 
     def __post_init__(self) -> None:
         whole("k", self.k, 1)

@@ -1,20 +1,9 @@
-"""The named estimators: each a short composition, with its source and the properties it claims.
-
-Every claim is measured by one parametrised test. On policy and on any task:
-  unbiased   E ĝ is the true gradient.
-  aligned    on rewards of 0 or 1, E ĝ has the true gradient's direction on each prompt.
-  shift      adding a constant to every reward changes nothing.
-  scale      multiplying every reward by a constant changes nothing, epsilon aside.
-"""
+"""The baselines, group normalisers and clipped losses that most papers compare with."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
 
-from rl4llm.core.spelling import defaults
-from rl4llm.estimators import baselines
-from rl4llm.estimators.advantages import (
+from rl4llm.estimators.advantages import baselines
+from rl4llm.estimators.advantages.group import (
     BestOfK,
     Centred,
     LengthWeighted,
@@ -22,31 +11,22 @@ from rl4llm.estimators.advantages import (
     Reward,
     Standardised,
 )
+from rl4llm.estimators.advantages.stepwise import ExactAdvantage, Gae
+from rl4llm.estimators.aggregations import BATCH_MEAN, MAX_LENGTH, RESPONSE_MEAN, Aggregation
+from rl4llm.estimators.catalogue.entry import Entry
 from rl4llm.estimators.estimator import Estimator
-from rl4llm.estimators.normalisers import Whiten
-from rl4llm.estimators.ratios import Clip, ratio_rule
-from rl4llm.estimators.stepwise import ExactAdvantage, Gae
+from rl4llm.estimators.ratios import ratio_rule
+from rl4llm.estimators.ratios.trust_regions import Clip
+from rl4llm.estimators.whitening import Whiten
 
 
-@dataclass(frozen=True)
-class Entry:
-    build: Callable[..., Estimator]
-    formula: str
-    source: str
-    claims: str = ""
-
-    @cached_property
-    def options(self) -> dict[str, Any]:
-        return defaults(self.build)
-
-
-def _standardised(aggregation: str, ratio: str, dynamic: bool = False) -> Callable[..., Estimator]:
+def standardised(aggregation: Aggregation, ratio: str, dynamic: bool = False) -> Callable[..., Estimator]:
     return lambda ddof=1, eps=1e-4: Estimator(
         Standardised(ddof, eps), aggregation, ratio_rule(ratio), dynamic=dynamic
     )
 
 
-CATALOGUE = {
+ENTRIES = {
     "reinforce": Entry(lambda: Estimator(Reward()), "r", "Williams 1992", "unbiased aligned"),
     "value-baseline": Entry(
         lambda: Estimator(Reward(baselines.prompt_value)),
@@ -67,12 +47,12 @@ CATALOGUE = {
         "arXiv:2402.14740",
         "unbiased aligned shift",
     ),
-    "grpo": Entry(_standardised("response-mean", "clip"), "(r − r̄)/σ/len", "arXiv:2402.03300", "shift scale"),
+    "grpo": Entry(standardised(RESPONSE_MEAN, "clip"), "(r − r̄)/σ/len", "arXiv:2402.03300", "shift scale"),
     "dr-grpo": Entry(
-        lambda: Estimator(Centred(), "max-length", Clip()), "(r − r̄)/L", "arXiv:2503.20783", "aligned shift"
+        lambda: Estimator(Centred(), MAX_LENGTH, Clip()), "(r − r̄)/L", "arXiv:2503.20783", "aligned shift"
     ),
     "dapo": Entry(
-        _standardised("batch-mean", "clip(high=0.28)"),
+        standardised(BATCH_MEAN, "clip(high=0.28)"),
         "(r − r̄)/σ/(batch's mean len)",
         "arXiv:2503.14476",
         "shift scale",
@@ -114,13 +94,13 @@ CATALOGUE = {
         "unbiased aligned shift",
     ),
     "reinforce++": Entry(
-        lambda: Estimator(Gae(), "batch-mean", Clip(), whiten=Whiten()),
+        lambda: Estimator(Gae(), BATCH_MEAN, Clip(), whiten=Whiten()),
         "R_t whitened over the batch's tokens/(batch's mean len)",
         "arXiv:2501.03262",
         "shift scale",
     ),
     "reinforce++-baseline": Entry(
-        lambda: Estimator(Centred(), "batch-mean", Clip(), whiten=Whiten()),
+        lambda: Estimator(Centred(), BATCH_MEAN, Clip(), whiten=Whiten()),
         "r − r̄ whitened over the batch's tokens/(batch's mean len)",
         "arXiv:2501.03262",
         "shift scale",
@@ -133,31 +113,27 @@ CATALOGUE = {
         "aligned shift",
     ),
     "dapo-dynamic": Entry(
-        _standardised("batch-mean", "clip(high=0.28)", dynamic=True),
+        standardised(BATCH_MEAN, "clip(high=0.28)", dynamic=True),
         "dapo, drawn again until rewards differ",
         "arXiv:2503.14476",
         "shift scale",
     ),
     "gspo": Entry(
-        _standardised("response-mean", "gspo"),
+        standardised(RESPONSE_MEAN, "gspo"),
         "grpo, clipping the geometric-mean ratio",
         "arXiv:2507.18071",
         "shift scale",
     ),
     "cispo": Entry(
-        _standardised("batch-mean", "cispo"),
+        standardised(BATCH_MEAN, "cispo"),
         "dapo with a capped ratio and no clip",
         "arXiv:2506.13585",
         "shift scale",
     ),
     "sapo": Entry(
-        _standardised("response-mean", "sapo"),
+        standardised(RESPONSE_MEAN, "sapo"),
         "grpo with a smooth gate for a clip",
         "arXiv:2511.20347",
         "shift scale",
     ),
 }
-
-# What `compare` shows when it is given no estimator.
-BASIC = tuple(CATALOGUE)[:9]
-ALIASES = {"pass-at-k": "pass@k", "reinforce-plus-plus": "reinforce++", "reinforce-pp": "reinforce++"}

@@ -1,0 +1,117 @@
+"""Advantages that differ from token to token and ignore the group."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from rl4llm.core import passes
+from rl4llm.core.arrays import Array
+from rl4llm.core.policy import Policy
+from rl4llm.core.task import Task
+from rl4llm.errors import number, whole
+from rl4llm.estimators.advantages.base import Advantage, Structure
+from rl4llm.estimators.advantages.baselines import SHIFTING, Baseline
+from rl4llm.estimators.advantages.group import Reward
+from rl4llm.estimators.batch import Batch
+from rl4llm.estimators.edges import Recursion
+from rl4llm.metrics import action_values, node_values
+
+# A surprise this small beside the values that it is the difference of is rounding.
+NO_SURPRISE = 4e-15
+
+
+@dataclass(frozen=True)
+class Gae(Advantage):
+    """A_t = Σ_k (γλ)^k·δ_{t+k}, with δ_t = r_t + γ·v(next state) − v(state) (GAE, arXiv:1506.02438).
+
+    At γ = λ = 1 this is the reward-to-go less v, and without a critic the reward-to-go itself. The critic's
+    noise is drawn once per state and then frozen, like the error of a learned one.
+    """
+
+    critic: Baseline | None = None
+    lam: float = 1.0
+    noise: float = 0.0
+    seed: int = 0
+    gamma: float = 1.0
+
+    def __post_init__(self) -> None:
+        number("lam", self.lam, 0, 1)
+        number("gamma", self.gamma, 0, 1)
+        number("noise", self.noise, 0)
+        whole("seed", self.seed, 0)
+
+    @property
+    def structure(self) -> Structure:
+        return Structure(
+            reads=frozenset(),
+            group_free=True,
+            separable=True,
+            recursion=self.recursion,
+            at_the_end=Reward() if self.critic is None and self.lam == self.gamma == 1 else None,
+            shift_free=self.critic in SHIFTING and self.gamma == 1,
+            source=None if self.critic is None else (self.critic, self._errors if self.noise else None),
+        )
+
+    def _errors(self, shape: tuple[int, ...]) -> Array:
+        return np.random.default_rng(self.seed).normal(0, self.noise, shape)
+
+    def values(self, task: Task, policy: Policy) -> Array | None:
+        if self.critic is None:
+            return None
+        values = self.critic(task, policy)
+        return values + self._errors(values.shape) if self.noise else values
+
+    def __call__(self, batch: Batch) -> Array:
+        values = np.where(batch.mask, 0.0 if batch.values is None else batch.values, 0.0)
+        if self.lam == self.gamma == 1:
+            return batch.paid[..., ::-1].cumsum(-1)[..., ::-1] - values
+        advantages = batch.paid - values
+        for t in range(advantages.shape[-1] - 2, -1, -1):
+            advantages[..., t] += self.gamma * (values[..., t + 1] + self.lam * advantages[..., t + 1])
+        return advantages
+
+    def recursion(self, task: Task, values: Array | None) -> Recursion:
+        """δ on every edge, for a critic with these values."""
+        critic = np.zeros((task.n_prompts, task.language.n_states)) if values is None else values
+        nodes = np.concatenate([self.gamma * critic, task.over_outcomes(task.outcomes)], axis=1)
+        errors = passes.on_edges(task.language, nodes) - critic[..., None]
+        errors += 0.0 if task.edge_rewards is None else task.edge_rewards
+        return Recursion(errors, self.gamma * self.lam, luck=True)
+
+
+@dataclass(frozen=True)
+class ExactAdvantage(Advantage):
+    """A_t = Q(state, token) − V(state): no trace of what happened after the token (arXiv:1506.02438)."""
+
+    @property
+    def structure(self) -> Structure:
+        return Structure(
+            reads=frozenset(),
+            group_free=True,
+            separable=True,
+            recursion=lambda task, values: Recursion(np.asarray(values)),
+            shift_free=True,
+            source=(exact_advantages, None),
+        )
+
+    def values(self, task: Task, policy: Policy) -> Array:
+        return exact_advantages(task, policy)
+
+    def __call__(self, batch: Batch) -> Array:
+        assert batch.values is not None, "`Bound.batch` supplies the exact advantages"
+        return batch.values
+
+
+def exact_advantages(task: Task, policy: Policy) -> Array:
+    return surprises(task, policy)[0]
+
+
+def surprises(task: Task, policy: Policy) -> tuple[Array, Array]:
+    """Q − V on each edge, and E[r] per prompt. Along a response the first sums to E[r | tokens] − E[r]."""
+    values = node_values(task, policy)
+    worth, before = action_values(task, values), values[:, : task.language.n_states, None]
+    gain = worth - before
+    size = np.abs(before) if task.edge_rewards is None else np.abs(before) + np.abs(task.edge_rewards)
+    # Where every response is worth the same (k1 in the reward, at π*), what is left is rounding.
+    gain[np.abs(gain) <= NO_SURPRISE * size] = 0.0
+    return gain, values[:, 0]

@@ -1,0 +1,9 @@
+"""The named estimators: the `ENTRIES` of every module in this folder."""
+
+from rl4llm.estimators.catalogue.entry import Entry
+from rl4llm.estimators.piece import collected
+
+CATALOGUE: dict[str, Entry] = collected(__name__, "ENTRIES", first=("standard",))
+# What `compare` shows when it is given no estimator.
+BASIC = tuple(CATALOGUE)[:9]
+ALIASES = {"pass-at-k": "pass@k", "reinforce-plus-plus": "reinforce++", "reinforce-pp": "reinforce++"}

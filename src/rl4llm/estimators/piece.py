@@ -1,0 +1,42 @@
+"""What all pieces of an estimator share: they declare their structure, and the engine asks them for it."""
+
+import pkgutil
+from functools import cached_property
+from importlib import import_module
+from types import FunctionType
+from typing import Any
+
+
+class Piece:
+    """A `structure` states facts about the mathematics that let the engine take a faster route.
+
+    Each kind of piece has a base class whose `structure` promises nothing, which gives the general route.
+    A promise is about one class's own formulas. So a subclass that overrides a method goes back to promising
+    nothing, until it states a `structure` of its own.
+    """
+
+    structure: Any
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        stating = [each for each in cls.__mro__ if "structure" in vars(each)]
+        below = cls.__mro__[: cls.__mro__.index(stating[0])]
+        if any(_overrides_a_method(each, stating[0]) for each in below):
+            cls.structure = vars(stating[-1])["structure"]
+
+
+def _overrides_a_method(child: type, parent: type) -> bool:
+    return any(
+        hasattr(parent, name) and (name == "__call__" or not name.startswith("__"))
+        for name, value in vars(child).items()
+        if isinstance(value, FunctionType | property | cached_property | staticmethod | classmethod)
+    )
+
+
+def collected(package: str, table: str, first: tuple[str, ...]) -> dict[str, Any]:
+    """The dictionaries named `table` in a package's modules as one: those in `first`, then the others."""
+    found = sorted(each.name for each in pkgutil.iter_modules(import_module(package).__path__))
+    entries: dict[str, Any] = {}
+    for module in dict.fromkeys([*first, *found]):
+        entries |= getattr(import_module(f"{package}.{module}"), table, {})
+    return entries

@@ -1,0 +1,42 @@
+"""Ratio rules: what multiplies a token's advantage when the sample came from another policy.
+
+`base` has the interface. The named rules are the `RULES` of every module in this folder.
+"""
+
+from functools import lru_cache
+from typing import Any
+
+from rl4llm.core.spelling import call, canonical, parse_call
+from rl4llm.core.usercode import load_object, names_a_file
+from rl4llm.errors import UsageError, unknown
+from rl4llm.estimators.piece import collected
+from rl4llm.estimators.ratios.base import Ratio, Rule
+from rl4llm.estimators.ratios.function import RatioFunction
+
+RATIOS: dict[str, Rule] = collected(__name__, "RULES", first=("importance", "trust_regions"))
+
+
+def ratio_rule(spec: Any) -> Ratio:
+    """A rule from a spelling such as `clip(high=0.28)` or `file.py:function`, or from a function."""
+    if spec is not None and not isinstance(spec, str):
+        return _own(spec, getattr(spec, "__name__", repr(spec)), {})
+    name, options = parse_call(spec or "none")
+    return _own(load_object(name), name, options) if names_a_file(name) else _named(spec or "none")
+
+
+def _own(found: Any, name: str, options: dict[str, Any]) -> Ratio:
+    if isinstance(found, Ratio):
+        return call(name, lambda: found, options)
+    if isinstance(found, type) and issubclass(found, Ratio):
+        return call(name, found, options)
+    if not callable(found):
+        raise UsageError(f"a ratio rule is a name such as clip(high=0.28), or a function, not {found!r}")
+    return RatioFunction(found, name, options)
+
+
+@lru_cache
+def _named(spec: str) -> Ratio:
+    name, options = parse_call(spec)
+    if canonical(name) not in RATIOS:
+        raise unknown("ratio rule", name, RATIOS, "Your own is given as file.py:function.")
+    return call(name, RATIOS[canonical(name)].build, options)
