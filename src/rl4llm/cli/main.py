@@ -35,20 +35,22 @@ COMMANDS = {
 }
 
 
-def _app() -> App:
+def _app(chosen: str | None) -> App:
+    """The chosen command's help is its own docstring. The others get a line, and stay unimported."""
     app = App(
         name="rl4llm",
         help="Exact bias, variance and fixed points of RL estimators for language models.",
         version=__version__,
         default_parameter=Parameter(negative=()),
-        help_format="plaintext",
+        help_format="markdown",
         suppress_keyboard_interrupt=False,
         result_action="return_value",
     )
     for place, (user, commands) in enumerate(COMMANDS.items()):
         group = Group(user, sort_key=place)
         for order, (name, (target, about)) in enumerate(commands.items()):
-            app.command(f"rl4llm.cli.{target}", name=name, help=about, group=group, sort_key=order)
+            line = None if name == chosen else about
+            app.command(f"rl4llm.cli.{target}", name=name, help=line, group=group, sort_key=order)
     app["--help"].group = app["--version"].group = Group("Help", sort_key=len(COMMANDS))
     return app
 
@@ -60,7 +62,7 @@ def run(arguments: Sequence[str] | None = None) -> int:
     """
     out, err = Forgiving(sys.stdout), Forgiving(sys.stderr)
     with redirect_stdout(out), redirect_stderr(err):  # type: ignore[type-var]
-        status = _status(arguments)
+        status = _status(sys.argv[1:] if arguments is None else arguments)
         out.flush()
         if status > 1 or out.error is None:
             return status
@@ -69,9 +71,9 @@ def run(arguments: Sequence[str] | None = None) -> int:
         return _fail(f"cannot write to standard output: {out.error.strerror}. Send it elsewhere")
 
 
-def _status(arguments: Sequence[str] | None) -> int:
+def _status(arguments: Sequence[str]) -> int:
     try:
-        status = _app()(arguments, exit_on_error=False, print_error=False)
+        status = _app(next(iter(arguments), None))(arguments, exit_on_error=False, print_error=False)
     except (Rl4llmError, CycloptsError) as error:
         return _fail(str(error))
     except MemoryError:

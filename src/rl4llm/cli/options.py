@@ -88,7 +88,7 @@ def _hint(option: Option, function: Callable[..., Any]) -> Any:
     default = parameter.default if parameter and option.kind is not bool else None
     flag = Parameter(
         help=option.about if default in (None, ()) else f"{option.about} [default: {default}]",
-        group=GROUPS[option.group] if option.group else None,
+        group=GROUPS[option.group] if option.group else "Parameters",
         alias=_ALIASES.get(option.name),
         allow_leading_hyphen=option.name == "targets",
         show_default=False,

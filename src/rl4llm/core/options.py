@@ -73,6 +73,7 @@ _TABLE = (
         "network", TASK, str, values.spelling,
         "transformer: the policy is a small network fitted to the reference, in place of a table.",
     ),
+    Option("network_seed", TASK, int, integer(0), "The seed of its fit; 0 unless given.", ranges=True),
     Option("group_size", None, int, integer(1, MAX_GROUP), "Responses per prompt.", ranges=True),
     Option(
         "kl", LOSS, str, values.name_or_none,
@@ -136,7 +137,10 @@ _TABLE = (
         "budget", TRAINING, int, integer(1, 10**15),
         "Stop each run when it has drawn this many rollouts, over all the prompts that it trains on.", _TRAIN,
     ),
-    Option("learning_rate", TRAINING, float, real(0, 1e3, above=True), "Adam's, at the first step.", _TRAIN),
+    Option(
+        "learning_rate", TRAINING, float, real(0, 1e3, above=True),
+        "Adam's, at the first step: 0.05 unless given, and 0.002 for a network.", _TRAIN,
+    ),
     Option(
         "decay", TRAINING, str, values.choice("decay", ("linear", "cosine", "none")),
         "How the learning rate falls to 0: linear, cosine or none.", _TRAIN,

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from rl4llm.core.adam import LEARNING_RATE
 from rl4llm.core.options import MAX_STEPS, checked, known_keywords
 from rl4llm.core.policy import Policies
 from rl4llm.core.sampler import Sampler
@@ -39,7 +38,7 @@ def train(
     budget: int | None = None,
     seeds: int | Iterable[int] = 8,
     group_size: int = 8,
-    learning_rate: float = LEARNING_RATE,
+    learning_rate: float | None = None,
     decay: str = "linear",
     epochs: int | None = None,
     expected: bool = False,
@@ -65,6 +64,7 @@ def train(
         steps, budget: a run ends after this many steps or rollouts, whichever comes first. With neither it
             takes 1,000 steps. Rollouts are counted over all the prompts that it trains on.
         seeds: how many, from 0, or which. A seed's run is the same alone or among others.
+        learning_rate: Adam's, at the first step: 0.05 unless given, and 0.002 for a network.
         decay: how the learning rate falls to 0 over the steps: "linear", "cosine" or "none".
         epochs: updates on each step's responses; 1 unless the method says otherwise.
         expected: follow the exact mean of each update, with no sampling.
@@ -87,7 +87,7 @@ def train(
     plan = Plan(
         STEPS if steps is None and budget is None else checked("steps", steps),
         checked("budget", budget),
-        checked("learning_rate", learning_rate),
+        checked("learning_rate", learning_rate) or task.reference.learning_rate,
         checked("decay", decay),
         _records(records),
         checked("lag", lag) or 0,

@@ -1,0 +1,16 @@
+import pytest
+
+from rl4llm.core.options import COMMANDS, OPTIONS
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_declared_option_is_in_its_commands_help(cli, command):
+    words = cli(command, "--help").out.split()
+    assert [
+        each.flag for each in OPTIONS.values() if (command in each.commands) != (each.flag in words)
+    ] == []
+
+
+def test_train_says_what_kl_term_it_adds_and_how_to_leave_it_out(cli):
+    text = " ".join(cli("train", "--help").out.split())
+    assert ("k1-reward with beta 0.5" in text, "--kl none" in text) == (True, True)
