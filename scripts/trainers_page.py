@@ -42,6 +42,15 @@ SECTIONS = [
             {"adv_estimator": "gae", "lam": 0.95},
             {"adv_estimator": "rloo", "use_kl_in_reward": True},
             {"adv_estimator": "grpo", "rollout_is": "token"},
+            {"adv_estimator": "grpo", "rollout_rs": "token_k1", "rollout_rs_threshold": "0.8_1.25"},
+            {"adv_estimator": "grpo", "loss_agg_mode": "seq-mean-token-sum-norm"},
+            {"adv_estimator": "grpo", "bypass_mode": True, "loss_mode": "gspo"},
+            {
+                "adv_estimator": "grpo",
+                "bypass_mode": True,
+                "loss_type": "reinforce",
+                "rollout_is": "sequence",
+            },
         ],
     ),
     (
@@ -50,6 +59,8 @@ SECTIONS = [
         None,
         [
             {"algo.advantage.lambd": 0.95, "algo.kl.init_coef": 0},
+            {"algo.advantage.gamma": 0.9, "algo.kl.init_coef": 0},
+            {"algo.advantage.estimator": "rloo", "algo.kl.init_coef": 0, "is_correction_level": "token"},
             {"algo.advantage.estimator": "rloo", "algo.kl.use_loss": True, "algo.kl.unbiased_gradient": True},
         ],
     ),

@@ -122,7 +122,7 @@ def test_the_optimal_token_baseline_is_biased_on_the_hard_prompt():
 
 def test_the_optimal_token_baseline_is_verls():
     torch = pytest.importorskip("torch")
-    pytest.importorskip("rl4llm.losses.trainers.verl_target")
+    pytest.importorskip("rl4llm.losses.trainers.verl.code")
     from verl.trainer.ppo.core_algos import compute_optimal_token_baseline_advantage
 
     task, ours = rl4llm.eos_testbed(), rl4llm.estimator(f"{EXAMPLES}/optimal_token_baseline.py:advantage")

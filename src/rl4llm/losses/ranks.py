@@ -22,9 +22,13 @@ from torch.testing._internal.distributed import multi_threaded_pg as threaded
 
 T = TypeVar("T")
 _BACKEND = "rl4llm"
-dist.Backend.register_backend(
-    _BACKEND, lambda store, rank, size, timeout: threaded.ProcessLocalGroup(rank, size), devices=["cpu"]
-)
+
+
+class _Group(threaded.ProcessLocalGroup):
+    _device_types = (torch.device("cpu"),)
+
+
+dist.Backend.register_backend(_BACKEND, lambda store, rank, size, _: _Group(rank, size), devices=["cpu"])
 
 
 def on_ranks(count: int, work: Callable[[int], T]) -> list[T]:

@@ -81,3 +81,11 @@ class HalvedDpo(DPOTrainer):
 class NegatedDpo(DPOTrainer):
     def compute_loss(self, *args, **kwargs):
         return -super().compute_loss(*args, **kwargs)
+
+
+class CentresOnEachRank(GRPOTrainer):
+    def _generate_and_score_completions(self, inputs):
+        batch = super()._generate_and_score_completions(inputs)
+        prompts, advantages = batch["prompt_ids"][:, 0], batch["advantages"]
+        same = (prompts[:, None] == prompts).float()
+        return {**batch, "advantages": advantages - same @ advantages / same.sum(1)}

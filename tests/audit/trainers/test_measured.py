@@ -79,7 +79,6 @@ def test_trl_micro_batches_move_no_other_loss_type(target, loss_type):
 
 
 def verl_kl(target, kind):
-    pytest.importorskip("verl")
     settings = {"use_kl_loss": True, "kl_loss_coef": 1, "loss_agg_mode": "seq-mean-token-sum"}
     return task.expected_kl_gradient(target("verl", adv_estimator="grpo", kl_loss_type=kind, **settings))
 

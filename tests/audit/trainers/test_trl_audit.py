@@ -14,7 +14,7 @@ from rl4llm.audit import audit  # noqa: E402
 from rl4llm.audit.checks import run_check  # noqa: E402
 from rl4llm.audit.run import opened  # noqa: E402
 from rl4llm.errors import UsageError  # noqa: E402
-from rl4llm.losses.trainers.trl_config import ON_CPU  # noqa: E402
+from rl4llm.losses.trainers.trl.config import ON_CPU  # noqa: E402
 from tests.audit.trainers import tiny_task as task  # noqa: E402
 
 SUBCLASSES = Path(__file__).with_name("subclasses.py")

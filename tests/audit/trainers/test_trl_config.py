@@ -9,7 +9,8 @@ trl = pytest.importorskip("trl")
 from rl4llm.errors import UsageError  # noqa: E402
 from rl4llm.losses.script import Layout  # noqa: E402
 from rl4llm.losses.trainers import all_settings  # noqa: E402
-from rl4llm.losses.trainers.trl_config import ON_CPU, resolve  # noqa: E402
+from rl4llm.losses.trainers.request import Request  # noqa: E402
+from rl4llm.losses.trainers.trl.config import ON_CPU, resolve  # noqa: E402
 
 RECIPE = Path(__file__).parents[3] / "examples" / "grpo_recipe.yaml"
 CLEAN = "run_name: café\nbeta: 0.0001\nnum_generations: 4\nuse_vllm: true\nreward_weights: [1.0, 0.5]\n"
@@ -42,8 +43,8 @@ def file(tmp_path):
     ],
 )
 def test_a_file_as_people_save_it_reads_as_the_clean_one(file, content):
-    assert resolve({}, file(content), None) == resolve({}, file(CLEAN), None)
-    assert resolve({}, file(content), None).values["beta"] == 1e-4
+    assert resolve(Request({}, file(content))) == resolve(Request({}, file(CLEAN)))
+    assert resolve(Request({}, file(content))).values["beta"] == 1e-4
 
 
 def test_every_key_of_a_recipe_is_accounted_for(target):
@@ -61,7 +62,12 @@ def test_every_key_of_a_recipe_is_accounted_for(target):
     [
         ("sync_ref_model: true", "not covered"),
         ("sync_ref_model: 'false'", "irrelevant"),
-        ("use_liger_kernel: true", "not covered"),
+        ("use_liger_kernel: true", "used"),
+        ("router_aux_loss_coef: null", "not covered"),
+        ("router_aux_loss_coef: 0", "irrelevant"),
+        ("average_tokens_across_devices: false", "used"),
+        ("deepspeed: zero3.json", "scaled down"),
+        ("accelerator_config: {split_batches: true}", "not covered"),
         ("use_liger_loss: true", "not covered"),
         ("use_liger_loss: 'no'", "irrelevant"),
         ("repetition_penalty: 1.1", "not covered"),
@@ -71,7 +77,7 @@ def test_every_key_of_a_recipe_is_accounted_for(target):
         ("multi_objective_aggregation: normalize_then_sum", "not covered"),
         ("my_advantage_trick: 3", "not covered"),
         ("log_ratio_clip: 3", "not covered"),
-        ("trl: {beta: 0.1}", "not covered"),
+        ("grpo: {beta: 0.1}", "not covered"),
         ("rpo_alpha: null", "irrelevant"),
         ("top_k: null", "used"),
         ("wandb_run_name: x", "irrelevant"),
@@ -83,13 +89,13 @@ def test_what_the_audit_cannot_show_is_not_covered(target, file, line, use):
 
 
 def test_an_older_dpo_file_goes_through(file):
-    setup = resolve({}, file("max_length: 64\nmax_completion_length: 32\nrpo_alpha: 1"), None)
+    setup = resolve(Request({}, file("max_length: 64\nmax_completion_length: 32\nrpo_alpha: 1")))
     assert setup.family == "DPO"
     assert [key.use for key in setup.keys] == ["scaled down", "irrelevant", "not covered"]
 
 
 def test_settings_override_the_file(file):
-    assert resolve({"beta": 0.5}, file(CLEAN), None).values["beta"] == 0.5
+    assert resolve(Request({"beta": 0.5}, file(CLEAN))).values["beta"] == 0.5
 
 
 def test_a_config_object_gives_what_its_options_give(target):
@@ -130,7 +136,7 @@ def test_every_option_written_out_at_its_default_is_covered(target, family):
     ],
 )
 def test_a_file_picks_the_trainer_that_knows_its_keys(file, content, family):
-    assert resolve({}, file(content), None).family == family
+    assert resolve(Request({}, file(content))).family == family
 
 
 @pytest.mark.parametrize(
@@ -180,7 +186,7 @@ def test_a_mistake_gets_one_line(target, settings, message):
 )
 def test_a_slip_in_a_file_is_named(file, line, message):
     with pytest.raises(UsageError, match=message):
-        resolve({}, file(line), None)
+        resolve(Request({}, file(line)))
 
 
 @pytest.mark.parametrize(("family", "some"), [("GRPO", {"dapo", "vespo"}), ("DPO", {"ipo", "udpo"})])
@@ -189,3 +195,77 @@ def test_every_listed_loss_type_runs(target, family, some):
     assert some < {
         target("trl", trainer=family, **row).description.settings["loss_type"].strip("[]") for row in rows
     }
+
+
+@pytest.mark.parametrize(
+    ("more", "use"),
+    [
+        ({"num_iterations": 2}, "not covered"),
+        ({"steps_per_generation": 2}, "not covered"),
+        ({"trainer": "RLOO"}, "not covered"),
+        ({"num_iterations": 2, "disable_dropout": True}, "irrelevant"),
+        ({"num_iterations": 2, "use_peft": False}, "irrelevant"),
+        ({}, "irrelevant"),
+    ],
+)
+def test_dropout_matters_where_two_passes_are_compared(target, more, use):
+    assert uses(target("trl", lora_dropout=0.05, **more))["lora_dropout"] == use
+
+
+def test_lora_has_dropout_by_default(target):
+    assert uses(target("trl", use_peft=True, num_iterations=2))["use_peft"] == "not covered"
+
+
+def test_options_can_be_pasted_as_trls_scripts_take_them(file):
+    words = "--beta 0.2 --use_vllm --reward_weights 1 0.5 --loss-type=grpo epsilon=0.1".split()  # noqa: SIM905
+    setup = resolve(Request({"epsilon": 0.3}, file("beta: 0.1"), words))
+    assert setup.values == {
+        **{"beta": 0.2, "use_vllm": True, "reward_weights": [1, 0.5], "loss_type": "grpo", "epsilon": 0.3}
+    }
+
+
+AXOLOTL = """
+base_model: Qwen/Qwen2.5-1.5B-Instruct
+rl: grpo
+trl:
+  beta: 0.001
+  loss_type: dr_grpo
+  num_generations: 4
+  epsilon_high:
+  reward_funcs: [rewards.correct]
+vllm: {port: 8000}
+datasets: [{path: openai/gsm8k, type: rewards.transform}]
+sequence_len: 800
+micro_batch_size: 2
+gradient_accumulation_steps: 4
+num_epochs: 1
+optimizer: adamw_torch
+lr_scheduler: cosine
+learning_rate: 5e-6
+bf16: auto
+flash_attention: true
+sample_packing: false
+wandb_project:
+"""
+
+
+def test_axolotls_trl_block_is_read(target, file):
+    loaded = target("trl", file(AXOLOTL))
+    assert loaded.setup.values == {
+        **{"beta": 0.001, "loss_type": "dr_grpo", "num_generations": 4},
+        **{"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4},
+    }
+    assert "not covered" not in uses(loaded).values()
+
+
+def test_a_loss_option_outside_axolotls_block_is_not_taken_for_trls(target, file):
+    loaded = target("trl", file(AXOLOTL + "temperature: 0.5"))
+    assert uses(loaded)["temperature"] == "not covered"
+    assert "temperature" not in loaded.setup.values
+
+
+def test_axolotl_names_its_method(file):
+    setup = resolve(Request({}, file("base_model: x\nrl: ipo\nrl_beta: 0.3")))
+    assert (setup.family, setup.values) == ("DPO", {"loss_type": ["ipo"], "beta": 0.3})
+    with pytest.raises(UsageError, match="rl: kto cannot be audited"):
+        resolve(Request({}, file("base_model: x\nrl: kto")))

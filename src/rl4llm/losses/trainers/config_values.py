@@ -21,7 +21,7 @@ MAX_CONFIG_CHARACTERS = 1_000_000
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NULLS = ("none", "null", "~", "")
 _NUMBER = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)(e[-+]?\d+)?|[-+]?inf", re.IGNORECASE | re.ASCII)
-_SECRET = re.compile(r"(hub_token|api_key|wandb\.key|password|secret|^env)$")
+_SECRET = re.compile(r"((hub|hf)_token|api_key|wandb\.key|use_wandb|password|secret|^env)$|env_vars", re.I)
 _WANTED = {bool: "true or false", int: "a whole number", float: "a number", str: "a name"}
 _FIXES = {
     r"'\t'": "indent with spaces, not tabs",
@@ -46,11 +46,16 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def read_yaml(path: str | Path) -> dict[str, Any]:
-    # YAML takes a no-break space, as copied from a web page, for part of a word.
+def read_config(path: str | Path) -> str:
+    # YAML and the shell take a no-break space, as copied from a web page, for part of a word.
     text = read_text(Path(path).expanduser()).replace("\N{NO-BREAK SPACE}", " ")
     if len(text) > MAX_CONFIG_CHARACTERS:
         raise UsageError(f"{path} is over a million characters long: is it a configuration file?")
+    return text
+
+
+def read_yaml(path: str | Path) -> dict[str, Any]:
+    text = read_config(path)
     try:
         content = yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
@@ -69,6 +74,14 @@ def looks_mistyped(name: str, known: Iterable[str]) -> bool:
     return bool(difflib.get_close_matches(name.lower().replace("-", "_"), list(known), 1, 0.85))
 
 
+def same(value: Any, default: Any) -> bool:
+    """Whether a value as someone wrote it is this one."""
+    try:
+        return float(value) == float(default)
+    except (TypeError, ValueError):
+        return str(value).lower().replace("null", "none") == str(default).lower()
+
+
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:
     if value not in choices:
         raise unknown(name, str(value), choices)
@@ -78,7 +91,8 @@ def show(name: str, value: object) -> str:
     """A value as a report prints it. Reports get shared, so credentials stay out."""
     if _SECRET.search(name):
         return "(hidden)"
-    text = value if isinstance(value, str) else yaml.safe_dump(_plain(value), default_flow_style=True)
+    plain = _plain(value)
+    text = plain if isinstance(plain, str) else yaml.safe_dump(plain, default_flow_style=True)
     text = " ".join(text.removesuffix("...\n").split())
     return text if len(text) <= 80 else text[:77] + "..."
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -12,11 +14,22 @@ from rl4llm.losses.script import ROLES, Script
 from rl4llm.losses.target import Traits
 
 
-def rehearse(name: str, run: Callable[[Script], object]) -> None:
+def rehearse(name: str, run: Callable[[Script], object], hint: str = "") -> None:
     try:
         run(tiny_script())
     except Exception as error:
-        raise objection(name, error) from error
+        raise objection(name, error, hint) from error
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """A logger made before the audit holds the real stderr, and would repeat itself for every batch."""
+    before = logging.root.manager.disable
+    logging.disable()
+    try:
+        yield
+    finally:
+        logging.disable(before)
 
 
 def objection(name: str, error: BaseException, hint: str = "") -> UsageError:

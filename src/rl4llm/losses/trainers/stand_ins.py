@@ -1,10 +1,10 @@
-"""Importing a trainer whose modules import GPU and cluster packages that its mathematics never calls."""
+"""Importing a trainer whose modules import GPU and cluster packages that a step on a CPU never calls."""
 
 from __future__ import annotations
 
 import builtins
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 from unittest import mock
@@ -39,35 +39,37 @@ class _StandIn:
 
 
 @contextmanager
-def stand_ins(package: str, absent: Collection[str]) -> Iterator[None]:
+def stand_ins(
+    package: str, absent: Collection[str], supplied: Mapping[str, object] | None = None
+) -> Iterator[None]:
     """While this is open, `package` alone is handed stand-ins when it imports one of `absent`.
 
-    They never enter `sys.modules`, and the modules that hold one leave it again, so a later import
-    by anyone else gets the real thing.
+    They never enter `sys.modules`. For a name in `supplied` it is handed that object. Then the import
+    is private: the package is loaded afresh, and anyone else who imports it gets the real thing.
     """
-    importing, holders = [True], set()
-    real_import = builtins.__import__
+    importing, real_import = [True], builtins.__import__
 
     def import_(
         name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
     ) -> Any:
         spec = (globals or {}).get("__spec__")
-        if (
-            spec
-            and spec.name.partition(".")[0] == package
-            and level == 0
-            and name.partition(".")[0] in absent
-        ):
-            holders.add(spec.name)
-            return _StandIn(name, importing)
+        if spec and spec.name.partition(".")[0] == package and level == 0:
+            if supplied and name in supplied:
+                return supplied[name]
+            if name.partition(".")[0] in absent:
+                return _StandIn(name, importing)
         return real_import(name, globals, locals, fromlist, level)
 
-    before = set(sys.modules)
+    theirs = _unload(package) if supplied else {}
     try:
         with mock.patch.object(builtins, "__import__", import_):
             yield
     finally:
         importing.clear()
-        for name in set(sys.modules) - before:
-            if holders and name.partition(".")[0] == package:
-                del sys.modules[name]
+        if supplied:
+            _unload(package)
+            sys.modules.update(theirs)
+
+
+def _unload(package: str) -> dict[str, Any]:
+    return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] == package}

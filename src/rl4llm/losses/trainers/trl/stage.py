@@ -46,6 +46,7 @@ class Stage:
         model = table_model(empty, empty, [0] * self.prompts)
         self.load(model, role)
         model.script = self._generate
+        model.dropout = torch.nn.Dropout()  # never called: it shows whether the trainer switches dropout off
         return model
 
     def load(self, model: TableModel, role: Role) -> None:

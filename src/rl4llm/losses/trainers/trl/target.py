@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Mapping, Sequence
 from contextlib import chdir
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
+from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +18,17 @@ import numpy as np
 from rl4llm.errors import UsageError, number
 from rl4llm.losses.script import Layout, Outcome, Script
 from rl4llm.losses.target import CannotShow, Description, Feature, Option, Target, Traits
-from rl4llm.losses.trainers.config_values import show
+from rl4llm.losses.trainers.config_values import same, show
+from rl4llm.losses.trainers.layouts import across, where_it_ran
 from rl4llm.losses.trainers.rehearsal import objection, tiny_script
-from rl4llm.losses.trainers.trl_config import Setup, loss_types, resolve
-from rl4llm.losses.trainers.trl_toggles import toggles
+from rl4llm.losses.trainers.request import Request
+from rl4llm.losses.trainers.trl.config import Setup, loss_types, resolve
+from rl4llm.losses.trainers.trl.toggles import toggles
 from rl4llm.losses.trainers.versions import importing, release, version_keys, versions
 
 with importing("trl"):
-    from rl4llm.losses.trainers.trl_globals import alone
-    from rl4llm.losses.trainers.trl_step import Step
+    from rl4llm.losses.trainers.trl.isolation import alone
+    from rl4llm.losses.trainers.trl.step import LIGER, Step
 
 MOST_PIECES = 8
 _SUBCLASS_HINT = (
@@ -42,8 +48,8 @@ _WHY_NOT = {
 
 
 class TrlTarget(Target):
-    def __init__(self, setup: Setup, workdir: Path, sampling: Mapping[str, Any]) -> None:
-        self.setup, self.workdir, self.sampling = setup, workdir, sampling
+    def __init__(self, setup: Setup, workdir: Path, sampling: Mapping[str, Any], ranks: int) -> None:
+        self.setup, self.workdir, self.sampling, self.ranks = setup, workdir, sampling, ranks
         pairs = setup.family == "DPO"
         sampled_at = float(sampling.get("temperature") or 1.0)
         # If something overrides the option, changing it would hide just that.
@@ -61,7 +67,7 @@ class TrlTarget(Target):
             temperature=None if self.follows_temperature else sampled_at,
             trained_temperature=sampled_at,
             top_k=2 if _truncated(sampling) and not _corrects_sampler(setup) else None,
-            layouts=_layouts(setup),
+            layouts=_layouts(setup, ranks),
             expects_kl=not pairs and bool(setup.get("beta")),
             why_not=_WHY_NOT,
         )
@@ -70,7 +76,7 @@ class TrlTarget(Target):
             versions=versions("trl", "transformers", "torch"),
             settings={name: show(name, value) for name, value in {**setup.values, **setup.arguments}.items()},
             keys=setup.keys + version_keys("trl"),
-            limits=_limits(setup),
+            limits=_limits(setup, ranks),
         )
 
     @alone()
@@ -94,14 +100,15 @@ class TrlTarget(Target):
         return None if Feature.REF in self.traits.features else self._but(beta=0.1)
 
     def _but(self, **changes: Any) -> TrlTarget:
-        return TrlTarget(self.setup.but(**changes), self.workdir, self.sampling)
+        return TrlTarget(self.setup.but(**changes), self.workdir, self.sampling, self.ranks)
 
 
 @alone()
-def load(settings: Mapping[str, object], config: object, trainer: str | type | None, workdir: Path) -> Target:
-    setup = _account_for_vllm(resolve(settings, config, trainer))
+def load(request: Request, ranks: int, workdir: Path) -> Target:
+    setup = _account_for_liger(_account_for_vllm(resolve(request)))
     _check_sizes(setup)
-    sampling = _rehearse(setup, workdir)
+    rehearsed = _rehearse(setup, workdir)
+    sampling, setup = rehearsed.stage.sampling, _account_for_dropout(setup, rehearsed.keeps_dropout)
     if _truncated(sampling) and _corrects_sampler(setup):
         note = "with top-k, top-p or min-p, the correction depends on the vLLM release and its flags"
         setup = setup.noting("use_vllm", "not covered", note)
@@ -115,14 +122,12 @@ def load(settings: Mapping[str, object], config: object, trainer: str | type | N
     if _own_layout(setup) is None:
         note = "neither it nor gradient_accumulation_steps divides the other"
         setup = setup.noting("steps_per_generation", "not covered", note)
-    return TrlTarget(setup, workdir, sampling)
+    return TrlTarget(setup, workdir, sampling, ranks)
 
 
 @alone()
-def losses(
-    settings: Mapping[str, object], config: object, trainer: str | type | None
-) -> list[dict[str, object]]:
-    setup = resolve(settings, config, trainer)
+def losses(request: Request) -> list[dict[str, object]]:
+    setup = resolve(request)
     return [{"loss_type": name, **_needs(name, setup)} for name in loss_types(setup.config_class)] or [{}]
 
 
@@ -138,7 +143,7 @@ def _needs(loss_type: str, setup: Setup) -> dict[str, object]:
     return {}
 
 
-def _rehearse(setup: Setup, workdir: Path) -> Mapping[str, Any]:
+def _rehearse(setup: Setup, workdir: Path) -> Step:
     """Run one tiny batch, to hear TRL's objections and to see what its sampler is really told."""
     name = setup.trainer_class.__name__
     try:
@@ -149,7 +154,7 @@ def _rehearse(setup: Setup, workdir: Path) -> Mapping[str, Any]:
         raise UsageError(f"{name} cannot be audited: {error}") from error
     except (Exception, SystemExit) as error:
         raise objection(name, error, _SUBCLASS_HINT if setup.subclassed else "") from error
-    return step.stage.sampling
+    return step
 
 
 def _check_sizes(setup: Setup) -> None:
@@ -181,6 +186,42 @@ def _account_for_vllm(setup: Setup) -> Setup:
     return setup.noting("use_vllm", "irrelevant", "in this release it only samples").but(use_vllm=False)
 
 
+def _account_for_liger(setup: Setup) -> Setup:
+    """Some releases hand the whole loss to Liger. The others use it only inside the model."""
+    source = inspect.getsource(import_module(f"trl.trainer.{setup.family.lower()}_trainer"))
+    for name in filter(setup.get, LIGER):
+        if "LigerFused" not in source or (name == "use_liger_kernel" and release("trl") < (0, 25)):
+            setup = setup.noting(name, "used", "in this release it leaves TRL's own loss in place")
+        elif find_spec("liger_kernel"):
+            setup = setup.noting(name, "used", f"the loss of liger-kernel {version('liger-kernel')} ran")
+        else:
+            note = "TRL's own loss was audited: for Liger's, run pip install --no-deps liger-kernel"
+            setup = setup.noting(name, "not covered", note).but(**{name: False})
+    return setup
+
+
+def _account_for_dropout(setup: Setup, kept: bool) -> Setup:
+    """Dropout enters a token's weight where two passes over it are compared."""
+    given, own = setup.given, _own_layout(setup)
+    rates = {}
+    if not same(given.get("use_peft"), False) and ("lora_dropout" in given or given.get("use_peft")):
+        name = "lora_dropout" if "lora_dropout" in given else "use_peft"
+        rates[name] = not same(given.get("lora_dropout"), 0)
+    if isinstance(inside := given.get("model_init_kwargs"), Mapping):
+        rates["model_init_kwargs"] = any(rate for key, rate in inside.items() if "drop" in key)
+    compared = setup.family == "RLOO" or setup.get("num_iterations", 1) > 1 or own is None or own.steps > 1
+    for name in filter(rates.get, rates):
+        if not kept:
+            setup = setup.noting(name, "irrelevant", "the trainer switches its dropout off")
+        elif compared or _corrects_sampler(setup):
+            note = (
+                "its dropout stays on while TRL scores tokens, so ratios differ from 1 at unchanged weights "
+                "and responses are clipped at random: set disable_dropout=true"
+            )
+            setup = setup.noting(name, "not covered", note)
+    return setup
+
+
 def _corrects_sampler(setup: Setup) -> bool:
     return bool(setup.get("use_vllm") and setup.get("vllm_importance_sampling_correction"))
 
@@ -208,13 +249,16 @@ def _features(setup: Setup) -> frozenset[Feature]:
     return frozenset(feature for feature, reaches in offered.items() if reaches)
 
 
-def _layouts(setup: Setup) -> tuple[Layout, ...]:
+def _layouts(setup: Setup, ranks: int) -> tuple[Layout, ...]:
     own = _own_layout(setup)
     layouts = [own] if own is not None and own.pieces > 1 else []
     if own is not None and 1 < own.rounds < own.pieces:
         layouts.append(Layout(own.pieces // own.rounds, declared=own.declared))
     tried = {replace(layout, declared=False) for layout in layouts}
-    return (*layouts, *(Layout(count) for count in (2, 4, 8) if Layout(count) not in tried))
+    on_ranks = across(ranks, accumulates=own is not None and own.declared and own.micro_batches > 1)
+    if "aot" in str(setup.get("loss_type")):  # it sorts the pairs that each rank has
+        on_ranks = tuple(replace(layout, declared=False) for layout in on_ranks)
+    return (*layouts, *(Layout(count) for count in (2, 4, 8) if Layout(count) not in tried), *on_ranks)
 
 
 def _own_layout(setup: Setup) -> Layout | None:
@@ -241,8 +285,8 @@ def _own_layout(setup: Setup) -> Layout | None:
     return Layout(pieces, declared=not (by_piece or by_round), rounds=rounds)
 
 
-def _limits(setup: Setup) -> tuple[str, ...]:
-    limits = ["The training step ran in one process on a CPU: sums across devices are not covered."]
+def _limits(setup: Setup, ranks: int) -> tuple[str, ...]:
+    limits = [where_it_ran("TRL", ranks)]
     if setup.subclassed:
         limits.append(
             "Only the first steps of training ran: a coefficient on a schedule has its first value."

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from rl4llm.losses.trainers.trl_config import Setup
+from rl4llm.losses.trainers.trl.config import Setup
 
 _OTHER_VALUES: dict[str, tuple[Any, ...]] = {
     "beta": (0.05, 0.3),

@@ -1,8 +1,8 @@
 """What the audit does with each key of a TRL configuration.
 
 An option of the trainer's own config class reaches the trainer unchanged unless it is listed here,
-so a new loss option needs no entry. Options of `transformers.TrainingArguments` run the loop around
-the loss, and are irrelevant unless listed here.
+so a new loss option needs no entry. An option of `transformers.TrainingArguments` that is not listed
+is not covered, unless it is at its default.
 """
 
 from __future__ import annotations
@@ -15,7 +15,9 @@ from typing import Any, Literal
 Use = Literal["used", "scaled down", "irrelevant", "not covered"]
 
 _BATCH = "the audit's batches are small, but are cut up in the same way"
+SHARDING = ("deepspeed", "fsdp", "fsdp_config")
 SCALED_DOWN = {
+    **dict.fromkeys(SHARDING, "one rank is run, or with --ranks several, and nothing is sharded"),
     "num_generations": "groups of several small sizes are run",
     "per_device_train_batch_size": _BATCH,
     "gradient_accumulation_steps": _BATCH,
@@ -28,8 +30,6 @@ SCALED_DOWN = {
 
 #: Options that change the gradient, once switched on, in a way that a table model cannot show.
 _NOT_COVERED = {
-    "use_liger_kernel": "Liger's GPU kernels may replace the loss; TRL's own loss was audited",
-    "use_liger_loss": "Liger's GPU kernel replaces the loss; TRL's own loss was audited",
     "neftune_noise_alpha": "noise on the embeddings: the table model has none",
     "router_aux_loss_coef": "a mixture-of-experts loss: the table model has no router",
     "sync_ref_model": "the reference moves during training; the audit holds it still",
@@ -41,6 +41,8 @@ _NOT_COVERED = {
     "padding_free": "packed rows need flash attention; padded rows were audited",
     "is_encoder_decoder": "the table model is a decoder",
 }
+#: Options of the training loop that reach the trainer all the same.
+PASSED_ON = ("use_liger_kernel", "average_tokens_across_devices", "label_smoothing_factor")
 _SAMPLING = {"temperature", "top_k", "top_p", "min_p"}
 
 _IRRELEVANT = {
@@ -52,26 +54,33 @@ _IRRELEVANT = {
     ),
     "chooses the model or which of its weights train: a table of logits stands in": (
         r"model_.*|ref_model_init_kwargs|ref_adapter_name|trust_remote_code|attn_implementation"
-        r"|use_peft|lora_.*|use_rslora|use_dora|disable_dropout|force_use_ref_model"
+        r"|use_peft|lora_.*|use_rslora|use_dora|force_use_ref_model"
         r"|base_model_attribute_name|pad_token|padding_value|label_pad_token_id"
     ),
     "chooses the data or the rewards: the audit scripts its own": (
         r"datasets?(_.*)?|shuffle_dataset|max_(prompt|completion|target)_length|truncation_mode"
         r"|system_prompt|chat_template.*|reward_funcs|cosine_.*|repetition_(n_grams|max_penalty)"
         r"|code_.*|e2b_.*|morph_.*|ioi_.*|parallel_code_.*|max_completion_len|soft_punish_cache|tools"
+        r"|(data_)?seed|dataloader_.*|remove_unused_columns|label_names|group_by_length|length_column_name"
+        r"|train_sampling_strategy|ignore_data_skip|preprocessing_num_workers|tokenizer_name_or_path"
     ),
     "where and how fast things are computed, not what": (
         r"vllm_(?!importance).*|ds3_.*|cache_implementation|use_transformers_.*|transformers_.*"
         r"|precompute_ref_.*|activation_offloading|use_(num_)?logits_to_keep|ignore_bias_buffers|env"
+        r"|(gradient|activation)_checkpointing.*|torch_(compile|empty_cache).*|torchdynamo|jit_mode_eval"
+        r"|use_(cpu|cache|ipex|mps_device)|no_cuda|ddp_.*|local_rank|tpu_.*|full_determinism|num_processes"
+        r"|auto_find_batch_size|liger_kernel_config|half_precision_backend|mp_parameters|ray_scope"
     ),
-    "logging, saving or evaluation": (
+    "logging, saving, evaluation or the length of the run": (
         r"log_.*|logging_.*|(wandb|swanlab|mlflow|comet)_.*|num_completions_to_print|num_generations_eval|eval.*"
         r"|generate_during_eval|benchmarks|callbacks|.*hub_.*|overwrite_.*|save_.*"
+        r"|output_dir|num_train_epochs|max_steps|do_.*|report_to|run_name|project|trackio_.*|disable_tqdm|debug"
+        r"|push_to_hub|include_.*|.*_eval_.*|.*_best_model.*|greater_is_better|prediction_loss_only"
+        r"|skip_memory_metrics|resume_from_checkpoint|restore_callback_.*|enable_jit_checkpoint"
     ),
 }
 
 #: Keys of older TRL and transformers releases, and of common training scripts such as open-r1's.
-#: All are irrelevant, by the patterns above or as part of the training loop.
 ELSEWHERE = frozenset(
     """
     max_prompt_length max_completion_length max_target_length
@@ -95,13 +104,17 @@ ELSEWHERE = frozenset(
     parallel_code_exec_per_proc max_completion_len soft_punish_cache
     """.split()  # noqa: SIM905
 )
-KNOWN_ELSEWHERE = ELSEWHERE | set(_NOT_COVERED)
+KNOWN_ELSEWHERE = ELSEWHERE | {*_NOT_COVERED, "use_liger_loss"}
 #: Whatever a training script calls these, they are no part of a loss.
 HARMLESS = re.compile(r"(wandb|swanlab|mlflow|comet|hub|datasets?|tokenizer|lora|bnb)_.*")
 
 
-def classify(name: str, value: Any, own: Collection[str], loop: Collection[str]) -> tuple[Use, str]:
+def classify(
+    name: str, value: Any, own: Collection[str], loop: Collection[str], at_default: bool
+) -> tuple[Use, str]:
     """`own` are the options of the trainer's config class, and `loop` all others that we know."""
+    if name == "router_aux_loss_coef" and value is None:
+        return "not covered", "null means the model's own coefficient: set 0 if yours has no router"
     if name in _NOT_COVERED:
         off = not value or (name == "repetition_penalty" and value == 1)
         return ("irrelevant", "switched off") if off else ("not covered", _NOT_COVERED[name])
@@ -113,12 +126,20 @@ def classify(name: str, value: Any, own: Collection[str], loop: Collection[str])
         return "not covered", _why_unknown(name, value, own)
     if name in SCALED_DOWN and (name in own or name not in ELSEWHERE):
         return "scaled down", SCALED_DOWN[name]
-    for note, pattern in _IRRELEVANT.items():
-        if re.fullmatch(pattern, name):
-            return "irrelevant", note
-    if name in own:
+    if note := why_irrelevant(name):
+        return "irrelevant", note
+    if name in own or name in PASSED_ON:
         return "used", ""
-    return "irrelevant", "belongs to the training loop around the loss"
+    if at_default or (name in KNOWN_ELSEWHERE and not value):
+        return "irrelevant", "at its default, which is what was audited"
+    if name in KNOWN_ELSEWHERE:
+        return "not covered", _why_unknown(name, value, own)
+    return "not covered", "it acts on the training loop in a way that the audit does not follow"
+
+
+def why_irrelevant(name: str) -> str | None:
+    found = (note for note, pattern in _IRRELEVANT.items() if re.fullmatch(pattern, name))
+    return next(found, "no part of the loss" if HARMLESS.fullmatch(name) else None)
 
 
 def _why_unknown(name: str, value: Any, own: Collection[str]) -> str:

@@ -6,19 +6,22 @@ its config and then trains with it would find itself on the CPU, with other rand
 
 from __future__ import annotations
 
-import logging
 import os
 import random
 import re
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from importlib import metadata
+from typing import Any
 from unittest import mock
 
 import numpy as np
 import torch
 from accelerate.state import AcceleratorState, GradientState, PartialState
+
+from rl4llm.losses.trainers.rehearsal import silenced
 
 #: What a launcher such as torchrun or `accelerate launch` tells its processes.
 _LAUNCHER = re.compile(
@@ -36,7 +39,7 @@ def alone() -> Iterator[None]:
     with (
         _one_process(),
         _random_numbers_kept(),
-        _no_logging(),
+        silenced(),
         mock.patch("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True),
         mock.patch.object(metadata, "metadata", _package_metadata),
     ):
@@ -54,6 +57,31 @@ def _one_process() -> Iterator[None]:
         yield
 
 
+class _PerRank(threading.local):
+    """A class attribute that is a dict of its own in each thread."""
+
+    def __get__(self, instance: object, owner: type) -> dict[str, Any]:
+        state: dict[str, Any] = self.__dict__.setdefault("state", {})
+        return state
+
+
+@contextmanager
+def launched(ranks: int) -> Iterator[None]:
+    """As if a launcher had started this many processes, each of which is a thread here."""
+    count = str(ranks)
+    with ExitStack() as stack:
+        variables = {
+            "WORLD_SIZE": count,
+            "LOCAL_WORLD_SIZE": count,
+            "LOCAL_RANK": "0",
+            "OMP_NUM_THREADS": "1",
+        }
+        stack.enter_context(mock.patch.dict(os.environ, variables))
+        for kind in (PartialState, AcceleratorState, GradientState):
+            stack.enter_context(mock.patch.object(kind, "_shared_state", _PerRank()))
+        yield
+
+
 @contextmanager
 def _random_numbers_kept() -> Iterator[None]:
     """Trainers seed every GPU too, even one that is first used later. Here they seed only the CPU."""
@@ -68,14 +96,3 @@ def _random_numbers_kept() -> Iterator[None]:
     finally:
         random.setstate(python_random)
         np.random.set_state(numpy_random)  # noqa: NPY002
-
-
-@contextmanager
-def _no_logging() -> Iterator[None]:
-    """A logger made before the audit holds the real stderr, and would repeat itself for every batch."""
-    before = logging.root.manager.disable
-    logging.disable()
-    try:
-        yield
-    finally:
-        logging.disable(before)

@@ -9,6 +9,7 @@ import sys
 import typing
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -17,8 +18,11 @@ from rl4llm.core.spelling import parse_value
 from rl4llm.core.usercode import load_object
 from rl4llm.errors import UsageError, unknown
 from rl4llm.losses.target import Key
-from rl4llm.losses.trainers import trl_keys
-from rl4llm.losses.trainers.config_values import check_choice, coerce, looks_mistyped, read_yaml, show
+from rl4llm.losses.trainers import command_line
+from rl4llm.losses.trainers.config_values import check_choice, coerce, looks_mistyped, read_yaml, same, show
+from rl4llm.losses.trainers.request import Request
+from rl4llm.losses.trainers.trl import axolotl
+from rl4llm.losses.trainers.trl import keys as trl_keys
 from rl4llm.losses.trainers.versions import importing, versions
 
 FAMILIES = ("GRPO", "RLOO", "DPO")
@@ -36,6 +40,8 @@ class Setup:
     keys: tuple[Key, ...]
     arguments: Mapping[str, Any]
     """The user's values for parameters that a subclass adds to its constructor."""
+    given: Mapping[str, Any] = dataclasses.field(compare=False)
+    """Every option as the user wrote it."""
 
     @property
     def subclassed(self) -> bool:
@@ -64,13 +70,20 @@ class Setup:
 
     def noting(self, name: str, use: trl_keys.Use, note: str) -> Setup:
         """With this account of a key, be it the user's or a default."""
-        key = Key(name, show(name, self.get(name)), use, note)
+        key = Key(name, show(name, self.get(name, self.given.get(name))), use, note)
         keys = {**{old.name: old for old in self.keys}, name: key}
         return dataclasses.replace(self, keys=tuple(keys.values()))
 
 
-def resolve(settings: Mapping[str, object], config: object, trainer: str | type | None) -> Setup:
+def resolve(request: Request) -> Setup:
+    config, trainer = request.config, request.trainer
+    pasted = command_line.options(command_line.pasted(request.overrides))
+    settings = {name.replace("-", "_"): value for name, value in pasted.items()} | dict(request.settings)
     from_config = _read(config)
+    axolotls: tuple[Key, ...] = ()
+    if axolotl.recognises(from_config):
+        family, from_config, axolotls = axolotl.translate(from_config)
+        trainer = trainer or family
     given = {**from_config, **settings}
     if "steps_per_generation" in settings and "generation_batch_size" not in settings:
         given.pop("generation_batch_size", None)
@@ -85,7 +98,7 @@ def resolve(settings: Mapping[str, object], config: object, trainer: str | type 
     keys += tuple(
         Key(name, show(name, value), "used", "given to the constructor") for name, value in arguments.items()
     )
-    return Setup(family, trainer_class, config_class, values, keys, arguments)
+    return Setup(family, trainer_class, config_class, values, axolotls + keys, arguments, given)
 
 
 def _arguments(
@@ -108,9 +121,18 @@ def _account(
     own = set(fields) - set(_fields(import_module("transformers").TrainingArguments))
     added = set(fields) - set(_fields(_stock(family, "Config")))
     known = own | loop
+    saved = len(own & set(given)) > len(own) / 2  # a file that a program wrote, with every option in it
 
     def classify(name: str, value: Any) -> tuple[trl_keys.Use, str]:
-        return ("used", "") if name in added else trl_keys.classify(name, value, own, loop)
+        if name in added:
+            return "used", ""
+        if saved and name == "router_aux_loss_coef" and value is None:
+            return "used", "the model's own coefficient, and the table model has no router"
+        # Building a config fills in some defaults.
+        defaults = (
+            (_default(fields[name]), _fresh(family).get(name)) if name in fields and name not in own else ()
+        )
+        return trl_keys.classify(name, value, own, loop, any(same(value, each) for each in defaults))
 
     values, keys = {}, []
     for name, value in given.items():
@@ -118,14 +140,14 @@ def _account(
             raise _unknown(name, config_class, known)
         if name == "top_k" and value is None and name in fields and _default(fields[name]) == 0:
             value = 0  # how earlier releases wrote "off"
-        if name in known and classify(name, value)[0] != "irrelevant":
+        if name in known and name not in trl_keys.SHARDING and classify(name, value)[0] != "irrelevant":
             loose = bool | float | str | None
             empty = value is None and name not in strict
             value = coerce(name, value, _annotation(config_class, name) if name in fields else loose)
             if empty and value is not None:
                 raise UsageError(f"{name} has no value in the file: give it one, or remove the line")
         use, note = classify(name, value)
-        if name in fields and use in ("used", "scaled down"):
+        if name in fields and use in ("used", "scaled down") and name not in trl_keys.SHARDING:
             values[name] = value
         keys.append(Key(name, show(name, value), use, note))
     return values, tuple(keys)
@@ -158,6 +180,8 @@ def _check_loss_type(value: Any, config_class: type) -> None:
 def _read(config: object) -> dict[str, Any]:
     if config is None:
         return {}
+    if command_line.is_script(config):
+        raise UsageError(f"{config} is a script: for trl give its YAML file, or paste its options after trl")
     if isinstance(config, str | Path):
         return read_yaml(config)
     if isinstance(config, Mapping):
@@ -168,6 +192,12 @@ def _read(config: object) -> dict[str, Any]:
             f"not {type(config).__name__}"
         )
     return _changed_options(config)
+
+
+@cache
+def _fresh(family: str) -> dict[str, Any]:
+    options: dict[str, Any] = _stock(family, "Config")(**ON_CPU).to_dict()
+    return options
 
 
 def _changed_options(config: Any) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""TRL's trainers, run through `trainer.train()`."""

@@ -1,0 +1,1 @@
+"""verl's trainers, run from a batch of rollouts to the engine's update."""
