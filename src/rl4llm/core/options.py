@@ -15,7 +15,8 @@ from rl4llm.core import values
 from rl4llm.core.values import Reader, integer, real
 from rl4llm.errors import unknown
 
-P, T = ParamSpec("P"), TypeVar("T")
+P = ParamSpec("P")
+T = TypeVar("T")
 
 COMMANDS = ("compare", "train", "fixed-point")
 TASK, LOSS, SAMPLER, TRAINING, OUTPUT = "Task", "Loss", "Off policy", "Training", "Output"

@@ -34,7 +34,7 @@ def values_twin(
 ) -> Callable[[Rollouts], Array] | None:
     """What gives `Batch.values` under the cohort's policies as they then are; None if it has no twin."""
     source, kl = estimator.advantage.structure.source, estimator.reward_kl
-    if source is None or source[0] not in _TWINS:
+    if source is None or source[0] not in _TWINS or task.language.branches > 1:
         return None
     if kl and (kl.structure.on_edges is None or kl.structure.exponential or kl.frozen):
         return None

@@ -83,7 +83,7 @@ class StateCritic(Critic):
         language, lam, values = task.language, self.advantage.lam, self.values[0]
         final = task.over_outcomes(task.outcomes)
         ahead = (1 - lam) * passes.on_edges(language, np.concatenate([values, final], axis=1))
-        paid = ahead if task.edge_rewards is None else ahead + task.edge_rewards
+        paid = ahead if task.mean_edge_rewards is None else ahead + task.mean_edge_rewards
         returns = passes.backward(language, lam * policy.probs, final, row_sums(policy.probs * paid))
         visited = 1 - (1 - passes.forward(language, policy.probs)[:, : language.n_states]) ** responses
         values += self.rate * visited * (returns[:, : language.n_states] - values)

@@ -1,11 +1,9 @@
 """Methods that imitate π* instead of following a reward: distillation and rejection sampling."""
 
-from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
-from rl4llm import metrics
 from rl4llm.core import passes
 from rl4llm.core.arrays import Array, PerEdge, dots
 from rl4llm.core.optimum import optimal_policy
@@ -86,7 +84,8 @@ class OffPolicyDistillation(Method):
 class RejectionSampling(OffPolicyDistillation):
     """Maximum likelihood on the responses kept with chance exp((r − best reward)/β).
 
-    Those kept from the reference are exact draws from π*; at β = 0 they are the best responses alone.
+    Those kept from the reference are exact draws from π*; at β = 0 they are the best responses alone. Where
+    an environment replies by chance, lucky episodes are kept too, and so they are not draws from π*.
     With `online` the current policy proposes, so the tilt compounds and nothing holds it near the reference.
     Most responses are thrown away, so a step draws `groups` times the group size.
     """
@@ -94,43 +93,42 @@ class RejectionSampling(OffPolicyDistillation):
     def __init__(self, context: Context, beta: float, online: bool, groups: int) -> None:
         super().__init__(context, beta)
         self.responses *= whole("groups", groups, 1, MAX_GROUPS_PER_BATCH)
-        self.online, self.temperature = flag("online", online), max(beta, COLDEST)
-        self.final = self.task.over_outcomes(self.task.outcomes)
-        self.best = _best_reward(self.task)
+        self.online = flag("online", online)
+        # A response's chance of being kept is the product of these along it.
+        self.survival = np.exp(-_regrets(self.task) / max(beta, COLDEST))
 
     def collect(self, cohort: Cohort, streams: Streams, step: int) -> Update:
-        task = self.task
-        rollouts = cohort.draw((self.responses,), streams, None if self.online else task.reference)
-        rewards = self.final[rollouts.prompts, rollouts.endings]
-        if task.edge_rewards is not None:
-            rewards = rewards + rollouts.gather(task.edge_rewards).sum(-1)
-        chances = np.exp(np.minimum(rewards - self.best[:, None], 0.0) / self.temperature)
-        kept = uniforms(streams, rewards.shape[1:]) < chances
+        rollouts = cohort.draw((self.responses,), streams, None if self.online else self.task.reference)
+        chances = np.where(rollouts.mask, rollouts.gather(self.survival), 1.0).prod(-1)
+        kept = uniforms(streams, chances.shape[1:]) < chances
         return Update(rollouts, kept[..., None] / self.responses)
 
     @cached_property
     def _taught(self) -> PerEdge:
-        return self._kept(self.task)
+        return self._kept(self.task.reference)
 
-    def _kept(self, task: Task) -> PerEdge:
-        tilted = optimal_policy(task, self.temperature)
-        # The share kept is Z·exp(−best/β), and log Z = E[r]/β − KL at the tilted policy.
-        shortfall = np.maximum(self.best - metrics.expected_reward(task, tilted), 0.0)
-        share = np.exp(-shortfall / self.temperature - metrics.kl_to_ref(task, tilted))
-        return share[:, None, None] * self._flows(tilted)
+    def _kept(self, proposer: Policy) -> PerEdge:
+        language = self.task.language
+        weights = language.per_move(proposer.probs) * self.survival
+        before = passes.forward(language, weights)[:, : language.n_states, None]
+        after = passes.backward(language, weights, np.ones(self.task.outcomes.shape[:2]))
+        return before * language.per_edge(weights * passes.on_moves(language, after))
 
     def imitated(self, sampler: Policy) -> PerEdge:
-        return self._kept(replace(self.task, reference=sampler)) if self.online else self._taught
+        return self._kept(sampler) if self.online else self._taught
 
 
-def _best_reward(task: Task) -> Array:
-    """The highest mean reward of any response that the reference can write, per prompt."""
+def _regrets(task: Task) -> Array:
+    """How much of the best reward still within reach each move gives up, (prompt, state, move).
+
+    Along a response they add up to the best reward that the reference can get, less the response's own.
+    """
     language = task.language
-    gains = np.where(
-        task.reference.probs > 0, 0.0 if task.edge_rewards is None else task.edge_rewards, -np.inf
-    )
+    possible = language.with_chances(task.reference.probs) > 0
+    gains = np.where(possible, 0.0 if task.edge_rewards is None else task.edge_rewards, -np.inf)
     best = np.concatenate([np.zeros(gains.shape[:2]), task.over_outcomes(task.outcomes)], axis=1)
     prompts = np.arange(task.n_prompts)[:, None, None]
     for layer in reversed(language.layers):
-        best[:, layer] = (gains[:, layer] + best[prompts, language.successors[:, layer]]).max(-1)
-    return best[:, 0]
+        gains[:, layer] += best[prompts, language.successors[:, layer]]
+        best[:, layer] = np.where(possible[:, layer].any(-1), gains[:, layer].max(-1), 0.0)
+    return best[:, : language.n_states, None] - gains

@@ -4,7 +4,7 @@ import io
 import re
 import warnings
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -89,8 +89,7 @@ class _Drawing(Figure):
             ensure_ticks(axis)
             # Names on an axis are written afresh at each drawing, by its formatter.
             if any(printable_lines(label.get_text()) != label.get_text() for label in axis.get_ticklabels()):
-                names = axis.get_major_formatter()
-                axis.set_major_formatter(lambda x, place, names=names: printable_lines(names(x, place)))
+                axis.set_major_formatter(_stripping(axis.get_major_formatter()))
         for text in self.findobj(Text):
             text.set_text(printable_lines(text.get_text()))
 
@@ -109,6 +108,10 @@ class _Drawing(Figure):
         return picture.getvalue()
 
 
+def _stripping(names: Callable[[float, int], str]) -> Callable[[float, int], str]:
+    return lambda x, place: printable_lines(names(x, place))
+
+
 @contextmanager
 def canvas(
     rows: int = 1, columns: int = 1, *, size: tuple[float, float] | None = None, **options: Any
@@ -121,7 +124,7 @@ def canvas(
 
 
 def _write(figure: Figure, target: Any, kind: str) -> None:
-    undated = {"svg": {"metadata": {"Date": None}}, "pdf": {"metadata": {"CreationDate": None}}}
+    undated: Any = {"svg": {"metadata": {"Date": None}}, "pdf": {"metadata": {"CreationDate": None}}}
     figure.savefig(target, format=kind, dpi=140, **undated.get(kind, {}))
 
 

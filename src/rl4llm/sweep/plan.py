@@ -58,8 +58,8 @@ def plan(grid: Grid) -> list[Point]:
         if sweeps_samplers and all(labels.get(key, same) == same for key, same in _ON_POLICY.items()):
             # With nothing to correct, every correction gives the one result.
             options.pop("correction", None)
-        files = {key: attached[key, value] for key, value in options.items() if (key, value) in attached}
-        points.setdefault(tuple(labels.values()), Point(labels, Cell(grid.command, options, files)))
+        needs = {key: attached[key, value] for key, value in options.items() if (key, value) in attached}
+        points.setdefault(tuple(labels.values()), Point(labels, Cell(grid.command, options, needs)))
     return list(points.values())
 
 
