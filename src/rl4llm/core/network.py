@@ -5,6 +5,7 @@ parameters, so every figure follows from inner products dᵀ·J·Jᵀ·d′. Any
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
@@ -100,6 +101,10 @@ class NetworkPolicy(Policy, ABC):
             dlogits: each token's gradient in its state's logits, (group, member, position, token).
         """
 
+    def ascended(self, objective: Callable[[Policy], PerEdge], updates: int) -> "NetworkPolicy | None":
+        """After Adam's steps along a gradient in the logits. None if `params` itself can take them."""
+        return None
+
     @cached_property
     def depths(self) -> Array:
         """Each state's position, from 0."""
@@ -133,19 +138,19 @@ class NetworkPolicy(Policy, ABC):
         return found
 
     def inner_along(self, prompts: Array, states: Array, left: Array, right: Array) -> Array:
-        """⟨Σ_t Jᵀ·left_t, Σ_t Jᵀ·right_t⟩ for each response.
+        """⟨Σ_t Jᵀ·left_t, Σ_t Jᵀ·right_t⟩ of each response, as terms by position that add up to it.
 
         Args:
             prompts: of any shape, with `states` (..., position).
             left, right: each token's gradient in its state's logits, (..., position, token); 0 on padding.
         """
-        total = np.zeros(prompts.shape)
+        total = np.zeros(states.shape)
         for later in range(states.shape[-1]):
             for earlier in range(later + 1):
                 block = self.overlaps[prompts, states[..., later], earlier]
                 pairs = [(left, right)] if earlier == later else [(left, right), (right, left)]
                 for one, other in pairs:
-                    total += np.einsum(
+                    total[..., later] += np.einsum(
                         "...u,...uv,...v->...", one[..., later, :], block, other[..., earlier, :]
                     )
         return total

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from rl4llm.core.arrays import Array, row_sums
+from rl4llm.core.network import NetworkPolicy
 from rl4llm.core.rollouts import Rollouts
 from rl4llm.estimators.bound import Bound
 
@@ -68,6 +69,9 @@ def response_inner(bound: Bound, rollouts: Rollouts, left: Weights, right: Weigh
     """⟨u, u′⟩ of each response, as terms by position that add up to it."""
     first = token_gradients(bound, rollouts, left)
     second = first if right is left else token_gradients(bound, rollouts, right)
+    if isinstance(network := bound.policies.current, NetworkPolicy):
+        first, second = (np.where(rollouts.mask[..., None], each, 0.0) for each in (first, second))
+        return network.inner_along(rollouts.prompts, rollouts.states.clip(min=0), first, second)
     if bound.policies.current.rows is not None:
         rows = _parameter_rows(bound, rollouts)
         second = (rows[..., None] == rows[..., None, :]) @ second
@@ -76,6 +80,10 @@ def response_inner(bound: Bound, rollouts: Rollouts, left: Weights, right: Weigh
 
 def group_squares(bound: Bound, rollouts: Rollouts, weights: Weights) -> Array:
     """‖Σ u‖² over each group, for rollouts of shape (prompt, group, 1, member)."""
+    if isinstance(network := bound.policies.current, NetworkPolicy):
+        dlogits = np.where(rollouts.mask[..., None], token_gradients(bound, rollouts, weights), 0.0)
+        each = enumerate(zip(rollouts.states.clip(min=0), dlogits, strict=True))
+        return np.array([network.squares(x, states[:, 0], own[:, 0]) for x, (states, own) in each])
     terms, shape = token_gradients(bound, rollouts, weights)[rollouts.mask], rollouts.prompts.shape[:2]
     # Tokens of one group that read the same row of parameters add up before they are squared.
     rows, count = bound.policies.current.params.shape[1], shape[0] * shape[1]
