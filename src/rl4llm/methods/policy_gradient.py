@@ -53,11 +53,13 @@ class _Drawn(Batch):
         paid.put(np.arange(-1, paid.size - 1, paid.shape[-1]) + self.lengths.ravel(), self.rewards)
         return paid
 
+    def logprobs_of(self, policy: str) -> Array:
+        known = {"current": self.logprobs, "reference": self.ref_logprobs}.get(policy)
+        return super().logprobs_of(policy) if known is None else known
+
     def log_ratio(self, top: str, bottom: str) -> Array:
         if self.old_logprobs is None and "reference" not in (top, bottom):
             return np.zeros((1,) * self.mask.ndim)
-        if self.logprobs is not None and (top, bottom) == ("current", "reference"):
-            return self.logprobs - self.ref_logprobs
         return super().log_ratio(top, bottom)
 
 
