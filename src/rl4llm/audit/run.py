@@ -16,23 +16,26 @@ from rl4llm.audit.bench import KINDS, Bench, Crash, source
 from rl4llm.audit.bench.declared import Declared
 from rl4llm.audit.checks import CHECKS, run_check
 from rl4llm.audit.consequences import Consequences, consequences
+from rl4llm.audit.function.diversion import diverted
 from rl4llm.audit.function.stubs import stub_hint, stubbed
 from rl4llm.audit.identity import identify
 from rl4llm.audit.identity.model import Identity
 from rl4llm.audit.results.findings import Check, Skip
 from rl4llm.audit.results.report import AuditReport, AuditRow
+from rl4llm.core.options import known_keywords
 from rl4llm.core.progress import working
 from rl4llm.core.usercode import load_object, names_a_file
 from rl4llm.errors import Rl4llmError, UsageError, unknown
 from rl4llm.losses.sandbox import sandbox
 from rl4llm.losses.target import Target
-from rl4llm.losses.trainers import TRAINERS, all_settings, load_target
+from rl4llm.losses.trainers import TRAINERS, all_settings, load_target, trainer_names
 
 Auditable = str | Target | Callable[..., Any]
 _NAMED_BY = {"critic": "critic.direction", "distillation": "distillation.divergence"}
 """For the kinds that are no policy gradient, the check that says what they are."""
 
 
+@known_keywords()
 def audit(
     target: Auditable,
     *,
@@ -79,7 +82,7 @@ def audit(
     declarations |= {"pad_id": pad_id, "eos_id": eos_id, "precision": precision}
     opening = opened(target, settings or {}, stub, config, trainer, overrides, **declarations)
     # Identification takes about as long as all the checks.
-    with working("audit", 2 * len(CHECKS)) as advance, opening as bench:
+    with working("audit"), opening as bench, working("checks", 2 * len(CHECKS)) as advance:
         checks = {}
         # First, so that a spelling with a slip in it is refused at once.
         for name in dict.fromkeys(("expect.estimator", *CHECKS)):
@@ -129,7 +132,7 @@ def audit_all(
 
 
 def is_trainer(target: Auditable) -> bool:
-    return isinstance(target, str) and target in TRAINERS
+    return isinstance(target, str) and not names_a_file(target) and target in trainer_names()
 
 
 @contextmanager
@@ -181,7 +184,7 @@ def _with_ids(declared: Declared, settings: Mapping[str, Any]) -> Declared:
 
 
 def _for_trainer(config: object, trainer: object, overrides: Sequence[str]) -> dict[str, Any]:
-    return {"config": config, "trainer": trainer} | ({"overrides": tuple(overrides)} if overrides else {})
+    return {"config": config, "trainer": trainer, "overrides": tuple(overrides)}
 
 
 def _uncompiled(torch: Any) -> AbstractContextManager[Any]:
@@ -199,7 +202,7 @@ def _check_arguments(
         if flags := declared.of_a_function:
             raise UsageError(f"flags such as {flags[0]} describe a function: leave them out for {target}")
     elif isinstance(target, str) and not names_a_file(target):
-        raise unknown("target", target, TRAINERS, "Your own loss is given as file.py:function.")
+        raise unknown("target", target, trainer_names(), "Your own loss is given as file.py:function.")
     elif config is not None or trainer is not None:
         raise UsageError("--config and --trainer are for a trainer: give a function's options with --set")
     elif overrides:
@@ -223,10 +226,9 @@ def _loader(
     from rl4llm.audit.function.loading import function_target
 
     if isinstance(target, str) and is_trainer(target):
-        ranks: dict[str, Any] = {} if declared.ranks is None else {"ranks": declared.ranks}
-        loaded = load_target(target, settings=settings, workdir=folder, **given, **ranks)
+        loaded = load_target(target, settings=settings, workdir=folder, ranks=declared.ranks or 1, **given)
         return lambda: loaded
-    code = _load(target) if isinstance(target, str) else target
+    code = _load(target, folder) if isinstance(target, str) else target
     if isinstance(code, Target):
         if settings or declared.of_a_function:
             raise UsageError(
@@ -237,10 +239,11 @@ def _loader(
     return lambda: function_target(code, name, settings, declared)
 
 
-def _load(spec: str) -> Any:
+def _load(spec: str, folder: Path) -> Any:
     source.remember(str(Path(spec.rpartition(":")[0]).expanduser()))
     try:
-        return load_object(spec)
+        with diverted(folder):
+            return load_object(spec)
     except UsageError as error:
         cause = error.__cause__
         if cause is None or isinstance(cause, SyntaxError) or not source.their_line(cause):

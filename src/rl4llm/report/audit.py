@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from rl4llm.core.disk import write_text
 from rl4llm.report import audit_tables as views
 from rl4llm.report.audit_tables import Data
 from rl4llm.report.data import to_json
-from rl4llm.report.page import write_page
-from rl4llm.report.terminal import Table, bullets, say, show
+from rl4llm.report.page import render, write_page
+from rl4llm.report.terminal import Table, as_text, bullets, printable_lines, say, show
 
 _STYLES = {"fail": "bold red", "error": "bold magenta", "warn": "bold yellow", "clean": "bold green"}
+Block = Table | str | tuple[str, str]
+"""A table, a line, or a line and its style."""
 
 
 def write_audit(data: Data, folder: Path) -> list[Path]:
@@ -32,7 +34,9 @@ def write_audit(data: Data, folder: Path) -> list[Path]:
 
 def print_audit(data: Data, verbose: bool = False) -> None:
     if "rows" not in data:
-        _print_report(data, verbose)
+        _print(_report(data, verbose))
+        if not verbose:
+            say("\n--verbose adds every check, each warning's cause and batch, and the figures.", "dim")
         return
     reports = [row for row in data["rows"] if "error" not in row]
     target = reports[0]["target"]
@@ -43,8 +47,7 @@ def print_audit(data: Data, verbose: bool = False) -> None:
     say()
     bullets([*target["limits"], "Audit one row with --set for its constants, consequences and examples."])
     for row in reports if verbose else ():
-        _heading(row["label"])
-        show(views.checks_table(row["checks"]))
+        _print(_section(row["label"], views.checks_table(row["checks"])))
 
 
 def print_changes(changes: Sequence[Data]) -> None:
@@ -55,57 +58,64 @@ def print_changes(changes: Sequence[Data]) -> None:
     show(Table(("what", "before", "after"), rows, (0, 1, 2)))
 
 
-def _heading(title: str) -> None:
-    say()
-    say(title, "bold")
+def audit_text(report: Data) -> str:
+    blocks = (block[0] if isinstance(block, tuple) else block for block in _report(report, verbose=False))
+    return "\n".join(
+        as_text(block) if isinstance(block, Table) else printable_lines(block) for block in blocks
+    )
 
 
-def _print_report(report: Data, verbose: bool) -> None:
+def audit_fragment(report: Data) -> str:
+    """For a notebook."""
+    return render("audit_report.html", report=report, views=views)
+
+
+def _print(blocks: Iterator[Block]) -> None:
+    for block in blocks:
+        if isinstance(block, Table):
+            show(block)
+        elif isinstance(block, tuple):
+            say(*block)
+        else:
+            say(block)
+
+
+def _section(title: str, *body: Block) -> Iterator[Block]:
+    if body:
+        yield from ("", (title, "bold"), *body)
+
+
+def _report(report: Data, verbose: bool) -> Iterator[Block]:
     target, mild = report["target"], views.conditional(report)
-    say(views.verdict(report), _STYLES.get(report["verdict"], "bold"))
+    yield views.verdict(report), _STYLES.get(report["verdict"], "bold")
     about = views.about(target)
-    say(f"Audit of {target['name']}" + (f" ({about})" if about else ""))
+    yield f"Audit of {target['name']}" + (f" ({about})" if about else "")
     for check in views.pressing(report):
-        _print_finding(check, with_example=verbose or check["status"] != "warn")
+        yield from _finding(check, with_example=verbose or check["status"] != "warn")
     if mild:
-        _heading(views.MAY_NEVER)
-        bullets(f"{check['id']}: {check['summary']}" for check in mild)
-        say(f"Rule out those that you never have: {views.declaration(mild)}")
+        yield from _section(views.MAY_NEVER, *(f"- {check['id']}: {check['summary']}" for check in mild))
+        yield f"Rule out those that you never have: {views.declaration(mild)}"
     for check in mild if verbose else ():
-        _print_finding(check, with_example=True)
-    _heading("Identity")
-    for line in views.identity(report):
-        say(line)
+        yield from _finding(check, with_example=True)
+    yield from _section("Identity", *views.identity(report))
     if verbose and report["identity"]["open"]:
-        say(f"Left open: {'; '.join(report['identity']['open'])}")
-    _heading("Consequences")
-    if verbose and report["consequences"]["bias"]:
-        show(views.bias_table(report))
-    bullets(report["consequences"]["sentences"])
-    keys = [
-        key for key in target["keys"] if verbose or key["use"] not in ("scaled down", "used", "irrelevant")
-    ]
-    if keys:
-        _heading("Configuration")
-        show(views.keys_table(keys))
-    if target["limits"]:
-        _heading("Not covered")
-        bullets(target["limits"])
+        yield f"Left open: {'; '.join(report['identity']['open'])}"
+    figures = [views.bias_table(report)] if verbose and report["consequences"]["bias"] else []
+    yield from _section("Consequences", *figures, *(f"- {x}" for x in report["consequences"]["sentences"]))
+    if keys := [key for key in target["keys"] if verbose or key["use"] not in views.SETTLED]:
+        yield from _section("Configuration", views.keys_table(keys))
+    yield from _section("Not covered", *(f"- {limit}" for limit in target["limits"]))
     if verbose:
-        _heading("Checks")
-        show(views.checks_table(report["checks"]))
-    else:
-        say()
-        say("--verbose adds every check, each warning's cause and batch, and the figures.", "dim")
+        yield from _section("Checks", views.checks_table(report["checks"]))
 
 
-def _print_finding(check: Data, with_example: bool) -> None:
-    say()
-    say(f"{check['status'].upper()} {check['id']}: {check['summary']}", _STYLES[check["status"]])
+def _finding(check: Data, with_example: bool) -> Iterator[Block]:
+    yield ""
+    yield f"{check['status'].upper()} {check['id']}: {check['summary']}", _STYLES[check["status"]]
     if check["cause"]:
-        say(f"Likely cause: {check['cause']}")
+        yield f"Likely cause: {check['cause']}"
     if check["unless"] and not views.is_conditional(check):
-        say(f"If you never have this input, say so with {check['unless']}.")
+        yield f"If you never have this input, say so with {check['unless']}."
     if with_example and check["example"] is not None:
-        say(f"Seen on: {check['example']['description']}")
-        show(views.example_table(check["example"]))
+        yield f"Seen on: {check['example']['description']}"
+        yield views.example_table(check["example"])

@@ -13,6 +13,8 @@ from rl4llm.report.terminal import Table, figure
 
 Data = Mapping[str, Any]
 MAY_NEVER = "Only with inputs that you may never have"
+SETTLED = ("scaled down", "used", "irrelevant")
+"""The uses of a configuration key that call for no action."""
 _MOST_ROWS, _MOST_TOKENS = 8, 13
 _COUNTED = {"fail": "failed", "error": "crashed", "warn": "warned", "pass": "passed", "skipped": "skipped"}
 _DESCRIBING = ("expect.estimator", "kl-gradient.expected-gradient", "trajectories.votes")

@@ -21,12 +21,13 @@ def estimator(bench: Bench) -> Check:
         raise UsageError(
             "--expect names an estimator or a divergence, and this is a critic's loss: leave it out"
         )
-    from rl4llm.audit.identity.expectation import difference
-
     try:
-        differs = (
-            _other_divergence(bench, spelling) if kind == "distillation" else difference(bench, spelling)
-        )
+        if kind == "distillation":
+            differs = _other_divergence(bench, spelling)
+        else:
+            from rl4llm.audit.identity.expectation import difference
+
+            differs = difference(bench, spelling)
     except Skip as reason:
         # Whoever gates on this must not take "could not tell" for "yes".
         differs = f"it could not be compared with that, as {reason}"

@@ -170,7 +170,7 @@ def _unresponsive(bench: Bench, script: Script) -> Check:
     if bench.traits.trainer:
         raise Skip("neither its loss nor its gradient depends on the reference")
     cause = "It takes the reference, perhaps only for its logs, and has no KL term that acts."
-    return Check("warn", summary, cause, 1.0, shown)
+    return Check("warn", summary, cause, 1.0, shown, unless=never("kl-term"))
 
 
 def _switch(bench: Bench) -> str | None:

@@ -4,16 +4,23 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rl4llm.audit.consequences import Consequences
 from rl4llm.audit.identity.model import Identity
 from rl4llm.audit.results.findings import STATUSES, Check
 from rl4llm.errors import unknown
 from rl4llm.losses.target import Description
+from rl4llm.report.audit import audit_fragment, audit_text
+from rl4llm.report.summary import data_frame
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_COLUMNS = ("id", "kind", "status", "summary", "size", "cause", "unless")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class AuditReport:
     """Which estimator a target is, what follows from that, and the result of every check."""
 
@@ -21,6 +28,22 @@ class AuditReport:
     identity: Identity
     consequences: Consequences
     checks: tuple[Check, ...]
+
+    def __repr__(self) -> str:
+        return audit_text(self.to_dict())
+
+    def _repr_html_(self) -> str:
+        return audit_fragment(self.to_dict())
+
+    def to_pandas(self) -> Any:
+        """A pandas.DataFrame with a row for each check."""
+        return data_frame({name: getattr(check, name) for name in _COLUMNS} for check in self.checks)
+
+    def figure(self) -> Figure:
+        """A new matplotlib figure of the checks by kind, beside the first finding's token weights."""
+        from rl4llm.report.audit_figure import audit_figure
+
+        return audit_figure(self.to_dict())
 
     def check(self, name: str) -> Check:
         found = {check.id: check for check in self.checks}

@@ -1,0 +1,72 @@
+"""Right code of unusual shapes. Some of it is right only given a declaration, which `NEEDS` holds."""
+
+import torch
+
+from tests.audit.zoo.parts import clipped, k3, masked_mean
+
+NEEDS = {
+    "gae_padded_on_the_left": {"padding": "left", "single_turn": True},
+    "gae_of_one_turn": {"single_turn": True},
+    "mask_from_its_own_pad_id": {"pad_id": 151643, "eos_id": 151645},
+}
+
+
+def _gae(token_rewards, values, lam):
+    advantages, running, following = torch.zeros_like(values), 0.0, 0.0
+    for t in reversed(range(values.shape[1])):
+        running = token_rewards[:, t] + following - values[:, t] + lam * running
+        advantages[:, t], following = running, values[:, t]
+    return advantages
+
+
+def gae_padded_on_the_left(token_rewards, values, mask, lam=0.95):
+    return _gae(token_rewards, values, lam) * mask
+
+
+def gae_of_one_turn(token_rewards, values, mask, lam=0.95):
+    return _gae(token_rewards, values * mask, lam) * mask
+
+
+def mask_from_its_own_pad_id(logprobs, token_ids, advantages, pad_id):
+    return -masked_mean(advantages[:, None] * logprobs, token_ids != pad_id, 1).mean()
+
+
+def share_of_rows(
+    logprobs, old_logprobs, ref_logprobs, advantages, mask, total_tokens, total_rows, beta=1e-3
+):
+    policy = (clipped((logprobs - old_logprobs).exp(), advantages[:, None]) * mask).sum() / total_tokens
+    return policy + beta * masked_mean(k3(logprobs, ref_logprobs), mask, 1).mean() * len(mask) / total_rows
+
+
+def ppo_in_bfloat16(logprobs, old_logprobs, advantages, mask):
+    ratio = (logprobs.bfloat16() - old_logprobs.to(torch.bfloat16)).exp()
+    return masked_mean(clipped(ratio, advantages[:, None].bfloat16()), mask.bfloat16(), 1).mean()
+
+
+def dppo(logprobs, sampler_logprobs, token_advantages, mask, total_tokens, limit=0.2):
+    moved = (logprobs.exp() - sampler_logprobs.exp()) * token_advantages.sign()
+    kept = mask * (moved <= limit)
+    return -((logprobs - sampler_logprobs).exp() * token_advantages * kept).sum() / total_tokens
+
+
+def baseline_from_the_old_policy(logprobs, old_logprobs, rewards, mask, group_size):
+    """Each reward is weighted by its score's squared norm so far, which the old probabilities bound."""
+    norms = ((1 - old_logprobs.exp()) ** 2 * mask).sum(1).view(-1, group_size) + 1e-8
+    groups = rewards.view(-1, group_size)
+    advantages = groups - (norms * groups).sum(1, keepdim=True) / norms.sum(1, keepdim=True)
+    return masked_mean(clipped((logprobs - old_logprobs).exp(), advantages.view(-1, 1)), mask)
+
+
+def _centred(rewards, group_ids, votes):
+    peers = (group_ids[:, None] == group_ids) * votes
+    return rewards - peers @ rewards / peers.sum(1)
+
+
+def a_vote_for_each_row(logprobs, mask, rewards, group_ids, trajectory_ids):
+    advantages = _centred(rewards, group_ids, torch.ones_like(rewards))
+    return -(advantages * masked_mean(logprobs, mask, 1)).mean()
+
+
+def a_vote_for_each_trajectory(logprobs, mask, rewards, group_ids, trajectory_ids):
+    votes = 1 / (trajectory_ids[:, None] == trajectory_ids).to(rewards).sum(1)
+    return -(votes * _centred(rewards, group_ids, votes) * masked_mean(logprobs, mask, 1)).sum() / votes.sum()
