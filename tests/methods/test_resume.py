@@ -107,3 +107,13 @@ def test_after_a_signal(cli, how, status, tmp_path, monkeypatch):
         ["run.npz"],
         True,
     )
+
+
+def test_the_stored_sample_of_format_2_goes_on_to_an_unbroken_runs_end():
+    part = load_training(Path(__file__).parents[1] / "formats" / "run-2.npz")
+    assert (part.complete, part.budget, part.lag, part.sampler.noise) == (False, 48, 2, 0.2)
+    assert [(run.steps[-1], run.state is None) for run in part.runs] == [(6, True), (3, False)]
+    task = rl4llm.make_task(vocab=2, length=2, targets=[0, 1])
+    options = {"budget": 48, "group_size": 4, "lag": 2, "sampler_noise": 0.2, "seeds": 2, "records": 3}
+    resumed, whole = (train(["rloo", "ppo"], task, resume=each, **options) for each in (part, None))
+    np.testing.assert_allclose(resumed["ppo"].params, whole["ppo"].params, atol=1e-6)

@@ -58,7 +58,8 @@ def _cell(run: Run, name: str, prompt: int | None) -> str:
         return f"{figure(value)}±?"
     # An offset must not push what training changed out of the digits shown.
     offset = int(np.log10(abs(value))) if name == "reward" and abs(value) >= 100 else 0
-    return figure(value, error or None, min(3 + offset, 12))
+    known = int(np.floor(np.log10(abs(value))) - np.floor(np.log10(error))) + 1 if error and value else 0
+    return figure(value, error or None, min(max(3, min(known, 4)) + offset, 12))
 
 
 def training_table(training: Training, *, per_prompt: bool = False) -> Table:
