@@ -1,4 +1,4 @@
-"""The named estimators: the `ENTRIES` of every module in this folder."""
+"""The named estimators: the `ENTRIES` of every module in this folder, and their `ALIASES`."""
 
 from rl4llm.estimators.catalogue.entry import Entry
 from rl4llm.estimators.piece import collected
@@ -6,4 +6,4 @@ from rl4llm.estimators.piece import collected
 CATALOGUE: dict[str, Entry] = collected(__name__, "ENTRIES", first=("standard",))
 # What `compare` shows when it is given no estimator.
 BASIC = tuple(CATALOGUE)[:9]
-ALIASES = {"pass-at-k": "pass@k", "reinforce-plus-plus": "reinforce++", "reinforce-pp": "reinforce++"}
+ALIASES: dict[str, str] = collected(__name__, "ALIASES", first=())

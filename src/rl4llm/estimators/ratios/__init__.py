@@ -1,6 +1,7 @@
 """Ratio rules: what multiplies a token's advantage when the sample came from another policy.
 
-`base` has the interface. The named rules are the `RULES` of every module in this folder.
+`base` has the interface. The named rules are the `RULES` of every module in this folder, and their other
+names its `ALIASES`.
 """
 
 from functools import lru_cache
@@ -14,6 +15,7 @@ from rl4llm.estimators.ratios.base import Ratio, Rule
 from rl4llm.estimators.ratios.function import RatioFunction
 
 RATIOS: dict[str, Rule] = collected(__name__, "RULES", first=("importance", "trust_regions"))
+ALIASES: dict[str, str] = collected(__name__, "ALIASES", first=())
 
 
 def ratio_rule(spec: Any) -> Ratio:
@@ -37,6 +39,6 @@ def _own(found: Any, name: str, options: dict[str, Any]) -> Ratio:
 @lru_cache
 def _named(spec: str) -> Ratio:
     name, options = parse_call(spec)
-    if canonical(name) not in RATIOS:
+    if (key := ALIASES.get(canonical(name), canonical(name))) not in RATIOS:
         raise unknown("ratio rule", name, RATIOS, "Your own is given as file.py:function.")
-    return call(name, RATIOS[canonical(name)].build, options)
+    return call(name, RATIOS[key].build, options)

@@ -59,6 +59,8 @@ class Structure:
         neutral: where its two policies are the same, the factor is 1 and there is no penalty.
         penalises: `penalty` may be other than 0.
         plain: the factor is ρ itself at the rule's level, so the engine may keep it in logs.
+        steps: the factor is 1, and every token's penalty is the sum over its response of these, which depend
+            on one token each. That too is exact at any length.
     """
 
     scope: Literal["token", "response", "group"] = "group"
@@ -66,6 +68,7 @@ class Structure:
     neutral: bool = False
     penalises: bool = True
     plain: bool = False
+    steps: Callable[[Tokens], Array] | None = None
 
 
 @dataclass(frozen=True)
@@ -113,6 +116,13 @@ class Ratio(Piece):
     def penalty(self, tokens: Tokens) -> Array | float:
         """Minus the derivative in log π of any term that the rule adds to the token's loss."""
         return 0.0
+
+
+@dataclass(frozen=True)
+class Levelless(Ratio):
+    """A rule whose formula says which ratio it takes, so that `level` is no option of it."""
+
+    level: str = field(default="token", init=False, repr=False)
 
 
 class NoRatio(Ratio):

@@ -69,3 +69,4 @@ RULES = {
     "truncated": Rule(Truncated, "ρ held within [floor, cap]"),
     "masked": Rule(Masked, "ρ within [floor, cap], else 0"),
 }
+ALIASES = {"tis": "truncated", "icepop": "masked"}

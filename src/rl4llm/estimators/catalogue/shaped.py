@@ -1,0 +1,55 @@
+"""Changes to GRPO's advantage that trainers ship, each under a token mean and PPO's clip."""
+
+from rl4llm.estimators.advantages.group import Standardised
+from rl4llm.estimators.advantages.leave_one_out import LeaveOneOutStandardised
+from rl4llm.estimators.advantages.overlong import Overlong
+from rl4llm.estimators.advantages.token_baseline import OptimalToken
+from rl4llm.estimators.advantages.top_entropy import TopEntropy
+from rl4llm.estimators.aggregations import BATCH_MEAN
+from rl4llm.estimators.catalogue.entry import Entry
+from rl4llm.estimators.estimator import Estimator
+from rl4llm.estimators.ratios.trust_regions import Clip
+
+_DAPO = Clip(high=0.28)
+
+ENTRIES = {
+    "optimal-token-baseline": Entry(
+        lambda eps=1e-8: Estimator(OptimalToken(eps), BATCH_MEAN, Clip()),
+        "(R_t − its mean weighted by Σ ‖s‖² so far)/(batch's mean len)",
+        "arXiv:2602.07078",
+        "",
+    ),
+    "leave-one-out-deviation": Entry(
+        lambda ddof=1, eps=1e-6: Estimator(LeaveOneOutStandardised(ddof, eps), BATCH_MEAN, Clip()),
+        "(r − others' mean)/(others' σ)/(batch's mean len)",
+        "NeMo-RL",
+        "shift",
+    ),
+    "top-entropy": Entry(
+        lambda share=0.2, ddof=1, eps=1e-4: Estimator(
+            TopEntropy(Standardised(ddof, eps), share), BATCH_MEAN, _DAPO
+        ),
+        "dapo on the share of tokens with most entropy",
+        "arXiv:2506.01939",
+        "shift scale",
+    ),
+    "dapo-overlong": Entry(
+        lambda buffer=None, limit=None, penalty=1.0, ddof=1, eps=1e-4: Estimator(
+            Overlong(Standardised(ddof, eps), buffer, limit, penalty), BATCH_MEAN, _DAPO
+        ),
+        "dapo on r less a cost for lengths near the limit",
+        "arXiv:2503.14476",
+        "shift",
+    ),
+}
+ALIASES = {
+    "otb": "optimal-token-baseline",
+    "tir-optimal-token-baseline": "optimal-token-baseline",
+    "loo-deviation": "leave-one-out-deviation",
+    "loo-std": "leave-one-out-deviation",
+    "nemo-rl": "leave-one-out-deviation",
+    "top-entropy-mask": "top-entropy",
+    "top-entropy-quantile": "top-entropy",
+    "overlong": "dapo-overlong",
+    "overlong-penalty": "dapo-overlong",
+}
