@@ -161,14 +161,18 @@ def _per_case(name, options, task, cases, paid, logprobs):
         "remax": total - _given(cases.prompts, greedy, total[:, 0])[:, None],
         "reward-to-go": to_go,
         "reinforce++": to_go,
+        "optimal-token-baseline": to_go,
         "state-value-baseline": to_go - value,
         "state-optimal-baseline": to_go - _given(state, chance * energy, to_go),
         "exact-advantage": _given(state * task.language.vocab + cases.tokens, chance, to_go) - value,
     }.get(name)
 
 
-def _per_group(name, options, r, lengths):
+def _per_group(name, options, r, lengths, longest):
     """The advantages from rewards and lengths of shape (..., member)."""
+    if name == "dapo-overlong":
+        free = longest - options.get("buffer", longest / 5)
+        r = r + torch.where(lengths <= free, 0, (free - lengths) / (longest - free))
     size, mean = r.shape[-1], r.mean(-1, True)
     centred = (r[..., None] - r[..., None, :]).mean(-1)
     if callable(name):
@@ -176,8 +180,12 @@ def _per_group(name, options, r, lengths):
         return torch.tensor(np.array([name(a.copy(), b.copy()) for a, b in pairs], float)).reshape(r.shape)
     if name == "rloo":
         return r - (r.sum(-1, True) - r) / (size - 1)
-    if name in ("group-mean", "dr-grpo", "reinforce++-baseline"):
+    if name in ("group-mean", "dr-grpo", "reinforce++-baseline", "prime-rl", "kimi"):
         return centred
+    if name == "leave-one-out-deviation":
+        others = r[..., [[j for j in range(size) if j != i] for i in range(size)]]
+        tied = others.amax(-1) == others.amin(-1)
+        return (r - others.mean(-1)) / (torch.where(tied, 1, others.std(-1) + 1e-6) if size > 2 else 1)
     if name == "maxrl":
         return torch.where(mean != 0, centred / mean, 0)
     if name == "opo":
@@ -192,7 +200,22 @@ def _per_group(name, options, r, lengths):
             for i in range(size)
         ]
         return k * torch.stack([torch.stack(each).mean(0) for each in gains], -1)
+    assert name in STANDARDISED, f"{name} has no oracle"
     return centred / (r.std(-1, keepdim=True, correction=options.get("ddof", 1)) + options.get("eps", 1e-4))
+
+
+def _less_token_baseline(to_go, mask, probs, tokens):
+    """Arrays are (batch, group, member, token), and `probs` also covers the vocabulary."""
+    chosen = probs.gather(-1, tokens[..., None])[..., 0]
+    energy = ((1 - 2 * chosen + (probs**2).sum(-1)) * mask).cumsum(-1) * mask
+    baseline = (to_go * energy).sum(2, True) / (energy.sum(2, True) + 1e-8)
+    return to_go - torch.where(mask.sum(2, True) == 1, 0, baseline)
+
+
+def _most_uncertain(entropy, mask, share):
+    """Each group is a batch of its own."""
+    real = torch.where(mask > 0, entropy, torch.nan).flatten(2)
+    return entropy >= real.nanquantile(1 - share, dim=-1)[..., None, None] - 1e-13
 
 
 def _whole(log_ratio):
@@ -201,6 +224,42 @@ def _whole(log_ratio):
 
 def _ppo(ratio, advantage, low, high):
     return torch.minimum(ratio * advantage, ratio.clamp(1 - low, 1 + high) * advantage)
+
+
+def _dppo(g, a, lp, distance, low, high, cap):
+    now, before = lp.exp(), (lp - g).exp()
+    far = distance(before, now) > torch.where(a > 0, high, low)
+    return a * g.exp().clamp(max=cap).detach() * lp * ~(far & ((now > before) == (a > 0)))
+
+
+def _total_variation(before, now):
+    return (now - before).abs()
+
+
+def _binary_kl(before, now):
+    return before * (before / now).log() + (1 - before) * ((1 - before + 1e-8) / (1 - now + 1e-8)).log()
+
+
+def _prime_rl(g, a, lp, low, high, tau):
+    moved = lp.exp() - (lp - g).exp()
+    return a * g.exp() * torch.where(a > 0, moved <= high, moved >= -low) - tau * g**2
+
+
+def _vespo(g, a, lp):
+    ratio = _whole(g).exp().detach()
+    return a * lp * torch.where(a >= 0, ratio**2 * (3 - 3 * ratio).exp(), ratio**3 * (2 - 2 * ratio).exp())
+
+
+def _gmpo(g, a, n, low, high):
+    """The gradient of a·exp(mean l), in a form that also takes an advantage per token."""
+    up, down = g.clamp(max=high), g.clamp(min=-low)
+    up, down = ((_whole(each).detach() / n).exp() * each for each in (up, down))
+    return a * torch.where(a > 0, up, down)
+
+
+def _geometric_mask(g, a, n, floor, cap):
+    geometric = (_whole(g) / n).exp()
+    return a * g.exp() * (floor <= geometric) * (geometric <= cap)
 
 
 # What each rule maximises per token, from the log-ratio g, the advantage a, log π and the length n.
@@ -224,8 +283,34 @@ SURROGATES = {
     "sapo": lambda g, a, lp, n: (lambda tau: a * torch.sigmoid(tau * (g.exp() - 1)) * 4 / tau)(
         torch.where(a > 0, torch.tensor(1.0).double(), torch.tensor(1.05, dtype=torch.float64))
     ),
+    "dppo-tv": lambda g, a, lp, n: _dppo(g, a, lp, _total_variation, 0.2, 0.2, 3),
+    "dppo-tv(low=0.05, high=0.1, cap=1.3)": lambda g, a, lp, n: _dppo(
+        g, a, lp, _total_variation, 0.05, 0.1, 1.3
+    ),
+    "dppo-kl": lambda g, a, lp, n: _dppo(g, a, lp, _binary_kl, 0.2, 0.2, 3),
+    "dppo-kl(low=0.01, high=0.03)": lambda g, a, lp, n: _dppo(g, a, lp, _binary_kl, 0.01, 0.03, 3),
+    "prime-rl": lambda g, a, lp, n: _prime_rl(g, a, lp, 0.2, 0.2, 1e-3),
+    "prime-rl(low=0.05, high=0.1, tau=0.3)": lambda g, a, lp, n: _prime_rl(g, a, lp, 0.05, 0.1, 0.3),
+    "quadratic-penalty": lambda g, a, lp, n: a * lp - 0.1 * g**2 / 2,
+    "kimi": lambda g, a, lp, n: a * lp - 0.1 * _whole(g) ** 2 / 2 / n,
+    "vespo": lambda g, a, lp, n: _vespo(g, a, lp),
+    "gmpo": lambda g, a, lp, n: _gmpo(g, a, n, 0.4, 0.4),
+    "gmpo(low=0.1, high=0.2)": lambda g, a, lp, n: _gmpo(g, a, n, 0.1, 0.2),
+    "geometric-mask": lambda g, a, lp, n: _geometric_mask(g, a, n, 0.999, 1.002),
+    "geometric-mask(floor=0.8, cap=1.1)": lambda g, a, lp, n: _geometric_mask(g, a, n, 0.8, 1.1),
+    "off-policy-mask": lambda g, a, lp, n: _ppo(g.exp(), a, 0.2, 0.2),
+    "off-policy-mask(delta=0.1, rule=cispo(cap=1.2))": lambda g, a, lp, n: (
+        a * g.exp().clamp(max=1.2).detach() * lp
+    ),
 }
-IMPORTANCE = ("token", "sequence", "truncated", "masked")
+# The rules that also drop a response with a < 0 that is this far from the sampler.
+DELTAS = {"off-policy-mask": 0.5, "off-policy-mask(delta=0.1, rule=cispo(cap=1.2))": 0.1}
+# The rules that reach back to the sampler, unless there is a correction.
+TO_THE_SAMPLER = ("token", "sequence", "truncated", "masked", "geometric-mask", "prime-rl", "vespo")
+STANDARDISED = (
+    "grpo", "gspo", "sapo", "dapo", "dapo-dynamic", "cispo", "dppo-tv", "dppo-kl", "off-policy-mask",
+    "geometric-mask", "vespo", "gmpo", "quadratic-penalty", "top-entropy", "dapo-overlong",
+)  # fmt: skip
 DEFAULTS = {
     "grpo": ("response-mean", "clip"),
     "gspo": ("response-mean", "gspo"),
@@ -236,6 +321,19 @@ DEFAULTS = {
     "cispo": ("batch-mean", "cispo"),
     "reinforce++": ("batch-mean", "clip"),
     "reinforce++-baseline": ("batch-mean", "clip"),
+    "dppo-tv": ("batch-mean", "dppo-tv"),
+    "dppo-kl": ("batch-mean", "dppo-kl"),
+    "prime-rl": ("batch-mean", "prime-rl"),
+    "off-policy-mask": ("batch-mean", "off-policy-mask"),
+    "geometric-mask": ("batch-mean", "clip"),
+    "vespo": ("batch-mean", "vespo"),
+    "gmpo": ("response-mean", "gmpo"),
+    "quadratic-penalty": ("batch-mean", "quadratic-penalty"),
+    "kimi": ("token-sum", "kimi"),
+    "optimal-token-baseline": ("batch-mean", "clip"),
+    "leave-one-out-deviation": ("batch-mean", "clip"),
+    "top-entropy": ("batch-mean", "clip(high=0.28)"),
+    "dapo-overlong": ("batch-mean", "clip(high=0.28)"),
 }
 
 
@@ -277,7 +375,8 @@ def _gradients(task, name, options, policies, cases, batches):
     lengths = mask.sum(-1, True)
     advantage = _per_case(name, options, task, cases, paid, current)
     if advantage is None:
-        advantage = _per_group(name, options, paid.sum(-1)[batches], lengths[..., 0])[..., None]
+        rewards = paid.sum(-1)[batches]
+        advantage = _per_group(name, options, rewards, lengths[..., 0], mask.shape[-1])[..., None]
     else:
         advantage = advantage[batches]
     if name in ("reinforce++", "reinforce++-baseline"):
@@ -288,13 +387,20 @@ def _gradients(task, name, options, policies, cases, batches):
     where = cases.prompts[batches][..., None], cases.states[batches]
     logits = current[where].requires_grad_()
     everything = logits.log_softmax(-1)
+    entropy = -(everything.exp() * everything).sum(-1)
+    if name == "optimal-token-baseline":
+        advantage = _less_token_baseline(advantage, mask, old[where].exp(), cases.tokens[batches])
+    if name == "top-entropy":
+        advantage = advantage * _most_uncertain(entropy.detach(), mask, options.get("share", 0.2))
     lp = everything.gather(-1, cases.tokens[batches][..., None])[..., 0] * mask
     old_lp, sampler_lp, ref_lp = (cases.at(table)[batches] for table in (old, sampler, ref))
-    correction = options.get("correction")
-    behind = sampler_lp if rule.startswith(IMPORTANCE) and not correction else old_lp
-    objective = SURROGATES[rule](lp - behind, advantage, lp, lengths)
+    correction = options.get("correction", name if name == "geometric-mask" else None)
+    behind = sampler_lp if rule.startswith(TO_THE_SAMPLER) and not correction else old_lp
     if correction:
-        objective = objective * SURROGATES[correction](old_lp - sampler_lp, 1.0, 1.0, lengths)
+        advantage = advantage * SURROGATES[correction](old_lp - sampler_lp, 1.0, 1.0, lengths)
+    if rule in DELTAS:
+        advantage = advantage * ((advantage >= 0) | (_whole(sampler_lp - lp) / lengths <= DELTAS[rule]))
+    objective = SURROGATES[rule](lp - behind, advantage, lp, lengths)
     gap = lp - ref_lp
     penalties = {
         "k1-loss": gap,
@@ -304,7 +410,6 @@ def _gradients(task, name, options, policies, cases, batches):
         "k3-sequence-loss": _k3(_whole(gap)) / lengths,
         "full-loss": (everything.exp() * (everything - ref[where])).sum(-1),
     }
-    entropy = -(everything.exp() * everything).sum(-1)
     objective = objective - beta * penalties.get(kl, 0.0) + options.get("entropy_bonus", 0.0) * entropy
     divisor = {
         "token-sum": 1,

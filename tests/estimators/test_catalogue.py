@@ -9,6 +9,8 @@ from rl4llm.estimators.catalogue import CATALOGUE
 
 EOS = rl4llm.eos_testbed(length=4)
 DENSE = rl4llm.make_task("steps-dense", vocab=3, length=3)
+TINY_EOS = rl4llm.eos_testbed(vocab=3, length=3, targets=[0, 1])
+TINY_DENSE = rl4llm.make_task("steps-dense", vocab=2, length=3, targets=[0, 1])
 
 
 def same(left, right, tolerance):
@@ -16,14 +18,19 @@ def same(left, right, tolerance):
 
 
 def holds(name, claim):
+    """Exactly: an entry that reads the whole group's tokens is measured on smaller tasks and groups."""
+    tiny = not rl4llm.estimator(name).advantage.structure.separable
+    eos, dense, size = (TINY_EOS, TINY_DENSE, 3) if tiny else (EOS, DENSE, 8)
+
+    def moments(task):
+        return rl4llm.moments(task, name, group_size=size, route="exact")
+
     if claim == "unbiased":
-        return all(
-            same(rl4llm.moments(task, name).mean, rl4llm.true_gradient(task), 1e-12) for task in (EOS, DENSE)
-        )
+        return all(same(moments(task).mean, rl4llm.true_gradient(task), 1e-12) for task in (eos, dense))
     if claim == "aligned":
-        return all(row.cosine > 1 - 1e-12 for row in rl4llm.compare(name, EOS).rows[:-1])
-    moved, tolerance = (EOS.shifted(offset=3), 1e-9) if claim == "shift" else (EOS.shifted(scale=3), 1e-3)
-    before, after = rl4llm.moments(EOS, name), rl4llm.moments(moved, name)
+        return all(row.cosine > 1 - 1e-12 for row in rl4llm.compare(name, eos, group_size=size).rows[:-1])
+    moved, tolerance = (eos.shifted(offset=3), 1e-9) if claim == "shift" else (eos.shifted(scale=3), 1e-3)
+    before, after = moments(eos), moments(moved)
     return same(after.mean, before.mean, tolerance) and same(after.variance, before.variance, tolerance)
 
 

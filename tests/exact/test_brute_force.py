@@ -6,15 +6,23 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rl4llm
+from rl4llm.core.spelling import name_of
 from rl4llm.estimators.aggregations import AGGREGATIONS
 from rl4llm.estimators.catalogue import CATALOGUE
 from rl4llm.estimators.kl import KINDS as KL_KINDS
+from rl4llm.estimators.ratios import RATIOS
 from rl4llm.exact.results import NoRoute
 from tests import oracle
 from tests.oracle import KINDS, SURROGATES, brute_force, random_policies, random_task
 
 seeds, kinds, sizes = st.integers(0, 10_000), st.sampled_from(KINDS), st.integers(2, 3)
-OWN = {"pass@k": {"k": 2}, "gae": {"lam": 0.6, "noise": 0.3}}
+OWN = {
+    "pass@k": {"k": 2},
+    "gae": {"lam": 0.6, "noise": 0.3},
+    "top-entropy": {"share": 0.6},
+    "dapo-overlong": {"buffer": 1.5},
+}
+CORRECTIONS = ("sequence", "truncated(cap=1.3)", "geometric-mask(floor=0.8, cap=1.1)")
 names = st.sampled_from(list(CATALOGUE))
 
 
@@ -45,15 +53,26 @@ def test_each_kl_term(kl, name, kind, seed, size, stale, bonus):
     agree(task, name, size, random_policies(task, seed, stale), kl=kl, beta=0.3, entropy_bonus=bonus)
 
 
+@pytest.mark.parametrize("name", RATIOS)
+def test_every_ratio_rule_has_an_oracle(name):
+    assert name in map(name_of, SURROGATES), f"write {name}'s loss in tests/oracle.py"
+
+
+@pytest.mark.parametrize("name", CATALOGUE)
+def test_every_entry_with_its_own_rule_on_stale_tempered_samples(name):
+    task = random_task("eos", 5)
+    agree(task, name, 3, random_policies(task, 5, stale=True, tempered=True))
+
+
 @pytest.mark.parametrize("ratio", SURROGATES)
-@settings(max_examples=25)
+@settings(max_examples=20)
 @given(
     name=names,
     kind=kinds,
     seed=seeds,
     size=sizes,
     aggregation=st.sampled_from(list(AGGREGATIONS)),
-    extra=st.sampled_from([{}, {"correction": "sequence"}, {"correction": "truncated(cap=1.3)"}]),
+    extra=st.sampled_from([{}, {}, *({"correction": each} for each in CORRECTIONS)]),
     kl=st.sampled_from([{}, {"kl": "k3-loss", "beta": 0.2}]),
 )
 def test_each_ratio_rule_on_stale_tempered_samples(ratio, name, kind, seed, size, aggregation, extra, kl):

@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from rl4llm.core.arrays import Array
+from rl4llm.core.policy import Policy
+from rl4llm.core.task import Task
 from rl4llm.core.ties import tied_totals
 from rl4llm.errors import number
 from rl4llm.estimators.advantages.base import GroupAdvantage, Structure, by_counts
-from rl4llm.estimators.advantages.group import Standardised
 from rl4llm.estimators.batch import Group
 
 
@@ -19,7 +20,7 @@ class Overlong(GroupAdvantage):
     `limit` is the task's longest length unless it is given, and `buffer` a fifth of it, as in the paper.
     """
 
-    inner: GroupAdvantage = Standardised()
+    inner: GroupAdvantage
     buffer: float | None = None
     limit: float | None = None
     penalty: float = 1.0
@@ -40,6 +41,9 @@ class Overlong(GroupAdvantage):
     @property
     def min_group(self) -> int:
         return self.inner.min_group
+
+    def values(self, task: Task, policy: Policy) -> Array | None:
+        return self.inner.values(task, policy)
 
     def of_group(self, group: Group) -> Array:
         limit = self.limit or group.longest

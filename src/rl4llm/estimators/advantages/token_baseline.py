@@ -28,7 +28,8 @@ class OptimalToken(Advantage):
         return Structure(reads=frozenset({"distributions", "tokens"}), symmetric=True)
 
     def __call__(self, batch: Batch) -> Array:
-        assert batch.distributions is not None and batch.tokens is not None
+        assert batch.distributions is not None
+        assert batch.tokens is not None
         others = np.exp(batch.distributions[..., POLICIES.index("old"), :])
         others[np.arange(others.shape[-1]) == batch.tokens[..., None]] = 0.0
         # 1 − 2π + Σπ², from the other tokens alone, which keeps its digits at a nearly certain one.

@@ -9,7 +9,6 @@ from rl4llm.core.policy import Policy
 from rl4llm.core.task import Task
 from rl4llm.errors import number
 from rl4llm.estimators.advantages.base import Advantage, Structure
-from rl4llm.estimators.advantages.group import Standardised
 from rl4llm.estimators.batch import Batch
 
 # Entropies, and ranks, that differ by less than this share are equal.
@@ -23,7 +22,7 @@ class TopEntropy(Advantage):
     The quantile is interpolated, as for TRL's `top_entropy_quantile`. The method is arXiv:2506.01939.
     """
 
-    inner: Advantage = Standardised()
+    inner: Advantage
     share: float = 0.2
 
     def __post_init__(self) -> None:

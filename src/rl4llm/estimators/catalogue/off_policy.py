@@ -1,4 +1,4 @@
-"""Losses for stale samples and for a sampler that differs from the trainer. On policy each is an older one."""
+"""Losses for stale samples, or a sampler unlike the trainer. On policy each equals an older estimator."""
 
 from collections.abc import Callable
 from functools import partial
@@ -25,7 +25,9 @@ def _with_rule(
     def build(**options: Any) -> Estimator:
         built = rule(**{key: value for key, value in options.items() if key not in own})
         rules = (Clip(), built) if built.importance else (built,)
-        return Estimator(advantage(**{key: options[key] for key in own if key in options}), aggregation, *rules)
+        return Estimator(
+            advantage(**{key: options[key] for key in own if key in options}), aggregation, *rules
+        )
 
     named = partial(Parameter, kind=Parameter.KEYWORD_ONLY)
     build.__signature__ = Signature([named(key, default=x) for key, x in (own | defaults(rule)).items()])  # type: ignore[attr-defined]

@@ -137,4 +137,9 @@ ENTRIES = {
         "shift scale",
     ),
 }
-ALIASES = {"pass-at-k": "pass@k", "reinforce-plus-plus": "reinforce++", "reinforce-pp": "reinforce++", "reinforce-plus-plus-baseline": "reinforce++-baseline"}
+ALIASES = {
+    "pass-at-k": "pass@k",
+    "reinforce-plus-plus": "reinforce++",
+    "reinforce-pp": "reinforce++",
+    "reinforce-plus-plus-baseline": "reinforce++-baseline",
+}

@@ -91,7 +91,9 @@ class PrimeRl(DppoTv):
 
 
 RULES = {
-    "dppo-tv": Rule(DppoTv, "min(ρ, cap), or 0 once the probability has moved by high (A > 0) or low (A < 0)"),
+    "dppo-tv": Rule(
+        DppoTv, "min(ρ, cap), or 0 once the probability has moved by high (A > 0) or low (A < 0)"
+    ),
     "dppo-kl": Rule(DppoKl, "dppo-tv, with the move measured by a binary KL"),
     "prime-rl": Rule(PrimeRl, "dppo-tv against the sampler, and tau·(log ρ)² in the loss"),
 }

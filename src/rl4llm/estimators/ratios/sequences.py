@@ -8,7 +8,6 @@ import numpy as np
 from rl4llm.core.arrays import Array, divide
 from rl4llm.errors import number
 from rl4llm.estimators.ratios.base import Levelless, Ratio, Rule, Structure, Tokens
-from rl4llm.estimators.ratios.trust_regions import Clip
 
 
 @dataclass(frozen=True)
@@ -103,8 +102,8 @@ class OffPolicyMask(Levelless):
     This is DeepSeek-V3.2's off-policy sequence mask (arXiv:2512.02556). `rule` compares with the old policy.
     """
 
-    delta: float = 0.5
-    rule: Ratio = Clip()
+    delta: float
+    rule: Ratio
 
     def __post_init__(self) -> None:
         number("delta", self.delta, 0, math.inf)
