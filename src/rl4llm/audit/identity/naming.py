@@ -14,7 +14,7 @@ from rl4llm.core.spelling import defaults
 from rl4llm.estimators.advantages.base import Advantage
 from rl4llm.estimators.advantages.group import Centred, Reward
 from rl4llm.estimators.advantages.stepwise import Gae
-from rl4llm.estimators.catalogue import CATALOGUE, Entry
+from rl4llm.estimators.catalogue import CATALOGUE, Entry, standard
 from rl4llm.estimators.estimator import Estimator
 from rl4llm.estimators.ratios import RATIOS
 from rl4llm.estimators.ratios.base import NO_RATIO, Ratio
@@ -33,6 +33,14 @@ _GROWS = {
     "groups": ", summed over groups rather than averaged",
     "1/padded width": ", divided by the padded width",
 }
+
+
+def _kinds(estimator: Estimator) -> set[type]:
+    return {type(each) for each in (estimator.advantage, estimator.ratio, estimator.correction)}
+
+
+_USUAL = {kind for entry in standard.ENTRIES.values() for kind in _kinds(entry.build())}
+"""An entry that exists for any other kind of piece lends its name only to a target with that piece."""
 
 
 def identity(
@@ -103,6 +111,8 @@ def spellings(model: Model, stale: bool) -> list[str]:
     found, losses = [], set()
     for name, entry in CATALOGUE.items():
         built = entry.build()
+        if _kinds(built) - _USUAL - _kinds(model.estimator):
+            continue
         # Given its advantages, a target is the same loss under every entry that differs only in those.
         loss = (built.aggregation, built.ratio, built.whiten, built.dynamic)
         if model.given_advantages and loss in losses:
