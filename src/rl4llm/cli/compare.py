@@ -5,12 +5,12 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 from rl4llm.analyses import comparison
+from rl4llm.cli.model import Model, model_keywords
 from rl4llm.cli.options import (
     OUTPUT,
     Drawn,
     Json,
     announce,
-    keywords,
     users_output_aside,
     whole_numbers,
     with_options,
@@ -30,6 +30,7 @@ def compare(
     by_position: Annotated[bool, SWITCH] = False,
     json: Json = False,
     out: Drawn = None,
+    model: Model | None = None,
     **flags: Any,
 ) -> None:
     """What estimators optimise and how noisy they are.
@@ -42,8 +43,9 @@ def compare(
         by_position: Add signal and variance by token position.
     """
     place, sizes = out and output_place(out), whole_numbers("--group-size", group_size)
+    given = model_keywords(model, flags)
     with users_output_aside(), working("compare"):
-        result = comparison.compare(estimators, group_size=sizes, by_position=by_position, **keywords(flags))
+        result = comparison.compare(estimators, group_size=sizes, by_position=by_position, **given)
     if json:
         print(as_json(result))
     else:

@@ -55,11 +55,11 @@ class Sampler:
         return [phrase for phrase, applies in phrases.items() if applies]
 
     def __call__(self, policy: Policy) -> Policy:
-        if self.faithful:
-            return policy
         if self.noise:
-            policy = Policy(policy.logprobs + self.noise * _errors(self.seed, policy.logprobs.shape))
-        return policy.tempered(self.temperature, self.top_k)
+            logits = policy.logits
+            policy = Policy(logits + self.noise * _errors(self.seed, logits.shape))
+        plain = self.temperature == 1 and self.top_k is None
+        return policy if plain else policy.tempered(self.temperature, self.top_k)
 
 
 @lru_cache(maxsize=1)

@@ -8,6 +8,7 @@ import numpy as np
 
 from rl4llm.analyses.ranking import EQUAL_COST
 from rl4llm.core.disk import write_text
+from rl4llm.core.network import NetworkPolicy
 from rl4llm.methods.recorder import variance_draws
 from rl4llm.methods.results import FIGURES, Run, Training
 from rl4llm.report.data import to_json, write_csv
@@ -101,7 +102,9 @@ def training_heading(training: Training) -> str:
     parts.append(f"learning rate {training.learning_rate:g} {decay}")
     if training.lag:
         parts.append(f"samples {training.lag:,} step{'s' if training.lag > 1 else ''} old")
-    return ", ".join([*parts, *training.sampler.conditions])
+    heading = ", ".join([*parts, *training.sampler.conditions])
+    network = training.runs[0].reference
+    return f"{heading}. It trains {network.about}" if isinstance(network, NetworkPolicy) else heading
 
 
 def _unequal_cost(training: Training) -> str | None:
@@ -208,8 +211,9 @@ def training_json(training: Training) -> str:
         "budget",
         "lag",
     )
-    sampler = training.sampler
+    sampler, network = training.sampler, training.runs[0].reference
     return to_json(
+        **({"network": network.about.to_dict()} if isinstance(network, NetworkPolicy) else {}),
         **{name: getattr(training, name) for name in settings},
         temperature=sampler.temperature,
         top_k=sampler.top_k,
