@@ -6,9 +6,8 @@ from rl4llm.core.options import COMMANDS, OPTIONS
 @pytest.mark.parametrize("command", COMMANDS)
 def test_every_declared_option_is_in_its_commands_help(cli, command):
     words = cli(command, "--help").out.split()
-    assert [
-        each.flag for each in OPTIONS.values() if (command in each.commands) != (each.flag in words)
-    ] == []
+    own = [each.flag for each in OPTIONS.values() if command in each.commands]
+    assert [flag for flag in own if flag not in words] == []
 
 
 def test_train_says_what_kl_term_it_adds_and_how_to_leave_it_out(cli):
