@@ -13,24 +13,41 @@ TINY_EOS = rl4llm.eos_testbed(vocab=3, length=3, targets=[0, 1])
 TINY_DENSE = rl4llm.make_task("steps-dense", vocab=2, length=3, targets=[0, 1])
 
 
+def _tool(prompt, history):
+    """Token 0 answers, 1 calls a tool, and 2 is void. Only the answer is paid, with 0 or 1."""
+    if history[-1] == (0,):
+        right = 0.9 if (1,) in history[1::2] else 0.3
+        return [(right, (), 1.0, True), (1 - right, (), 0.0, True)]
+    return (
+        [(0.4, (0,), 0.0, False), (0.6, (1,), 0.0, False)] if history[-1] == (1,) else [(1.0, (), 0.0, False)]
+    )
+
+
+TURNS = rl4llm.multi_turn_task(_tool, vocab=3, turn_length=1, turns=2)
+
+
 def same(left, right, tolerance):
     return np.abs(left - right).max() <= tolerance * np.abs(right).max()
 
 
 def holds(name, claim):
     """Exactly: an entry that reads the whole group's tokens is measured on smaller tasks and groups."""
-    tiny = not rl4llm.estimator(name).advantage.structure.separable
+    tiny = not rl4llm.estimator(name).simplified(EOS).advantage.structure.separable
     eos, dense, size = (TINY_EOS, TINY_DENSE, 3) if tiny else (EOS, DENSE, 8)
+    cases = [(eos, size), (TURNS, 4 - tiny)] + [(dense, size)] * (claim == "unbiased")
+    return all(holds_on(task, group_size, name, claim) for task, group_size in cases)
 
+
+def holds_on(task, size, name, claim):
     def moments(task):
         return rl4llm.moments(task, name, group_size=size, route="exact")
 
     if claim == "unbiased":
-        return all(same(moments(task).mean, rl4llm.true_gradient(task), 1e-12) for task in (eos, dense))
+        return same(moments(task).mean, rl4llm.true_gradient(task), 1e-12)
     if claim == "aligned":
-        return all(row.cosine > 1 - 1e-12 for row in rl4llm.compare(name, eos, group_size=size).rows[:-1])
-    moved, tolerance = (eos.shifted(offset=3), 1e-9) if claim == "shift" else (eos.shifted(scale=3), 1e-3)
-    before, after = moments(eos), moments(moved)
+        return all(row.cosine > 1 - 1e-12 for row in rl4llm.compare(name, task, group_size=size).rows[:-1])
+    moved, tolerance = (task.shifted(offset=3), 1e-9) if claim == "shift" else (task.shifted(scale=3), 1e-3)
+    before, after = moments(task), moments(moved)
     return same(after.mean, before.mean, tolerance) and same(after.variance, before.variance, tolerance)
 
 

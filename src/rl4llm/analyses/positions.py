@@ -1,4 +1,4 @@
-"""Signal and variance by token position, and where the variance comes from."""
+"""Signal and variance by token position or by turn, and where the variance comes from."""
 
 from dataclasses import dataclass
 
@@ -14,24 +14,26 @@ from rl4llm.estimators.resolver import EstimatorLike
 from rl4llm.estimators.resolver import estimator as find_estimator
 from rl4llm.exact.engine import find_route, setting_at
 from rl4llm.exact.response.base import Setting
-from rl4llm.exact.results import NoRoute, resolved
+from rl4llm.exact.results import NoRoute, resolved, written_out
 
 
 @dataclass(frozen=True, eq=False)
 class Positions:
-    """Exact figures for the parameters of each position, (prompt, position). They add up over positions.
+    """Exact figures for the parameters of each position or turn, (prompt, place). They add up over places.
 
     One response's term at a position is w·∇ log π(token | state). The law of total variance splits its
-    variance by conditioning on the state and the token, so `variance = choice + follow + coupling`.
+    variance, so that `variance = choice + environment + follow + coupling`.
 
     Attributes:
         signal: ‖E ĝ‖².
         variance: the trace of ĝ's covariance.
         choice: from which state is reached and which token is chosen there, with w replaced by its mean.
-        follow: from all that w still depends on: later tokens, random rewards, the rest of the group, and
-            rewards already paid that the state does not record.
+        follow: from all else that w depends on: later tokens, random final rewards, the rest of the group,
+            and rewards already paid that the state does not record.
         coupling: the covariance between responses of a group. It is 0 if their weights ignore the group,
             and can be negative.
+        environment: from the episode's own replies, to this token and later ones. Each changes what w is
+            expected to be, and this sums the squared changes.
     """
 
     signal: Array
@@ -39,19 +41,68 @@ class Positions:
     choice: Array
     follow: Array
     coupling: Array
+    environment: Array
 
 
 def by_position(
-    task: Task, estimator: EstimatorLike, *, group_size: int = 8, at: Policies | Policy | Array | None = None
+    task: Task,
+    estimator: EstimatorLike,
+    *,
+    group_size: int = 8,
+    at: Policies | Policy | Array | None = None,
+    turns: bool = False,
 ) -> Positions:
-    """An estimator's signal and variance at each token position. Exact, or an error that says why not."""
-    return positions_in(setting_at(task, at), find_estimator(estimator), group_size)
+    """An estimator's signal and variance at each token position, or in each of the `turns`.
+
+    Exact, or an error that says why not.
+    """
+    setting = setting_at(task, at)
+    return _summed(_by_row(setting, find_estimator(estimator), group_size)[0], setting, turns)
 
 
-def positions_in(setting: Setting, chosen: Estimator, group_size: int) -> Positions:
-    """`by_position`, sharing the passes of a setting."""
+def positions_in(setting: Setting, chosen: Estimator, size: int) -> Positions:
+    return _summed(_by_row(setting, chosen, size)[0], setting, turns=False)
+
+
+def views(setting: Setting, estimator: Estimator, size: int) -> list[dict[str, dict[str, list[float]]]]:
+    """A row's `positions` and, on a task with turns, its `turns`: for each prompt, and then for all."""
+    task, (figures, mean) = setting.task, _by_row(setting, estimator, size)
+    overall = setting.policies.current.combine(mean, task.prompt_weights)
+    figures = {name: np.vstack([each, task.prompt_weights**2 @ each]) for name, each in figures.items()}
+    figures["signal"][-1] = row_sums(overall**2).sum(0)
+    found = {"positions": vars(_summed(figures, setting, turns=False))}
+    if task.language.turns is None:
+        del found["positions"]["environment"]
+    elif setting.row_labels(task.language.turns.numbers) is not None:
+        found["turns"] = vars(_summed(figures, setting, turns=True))
+    return [
+        {
+            view: {name: each[index].tolist() for name, each in arrays.items()}
+            for view, arrays in found.items()
+        }
+        for index in range(task.n_prompts + 1)
+    ]
+
+
+def _summed(figures: dict[str, Array], setting: Setting, turns: bool) -> Positions:
+    language, places, count = setting.task.language, setting.row_positions, setting.task.language.length
+    if turns:
+        numbers = 0 * language.positions if language.turns is None else language.turns.numbers
+        places, count = setting.row_labels(numbers), setting.task.n_turns
+    if places is None:
+        raise NoRoute("parameters shared across turns belong to no one turn: use moments instead")
+    return Positions(
+        **{
+            name: np.array([np.bincount(places, row, count) for row in each])
+            for name, each in figures.items()
+        }
+    )
+
+
+def _by_row(setting: Setting, chosen: Estimator, size: int) -> tuple[dict[str, Array], Array]:
+    """The fields of `Positions` for each row of parameters, and E ĝ."""
     task = setting.task
-    chosen.check_group(group_size)
+    chosen.check_group(size)
     if setting.row_positions is None:
         raise NoRoute("parameters shared across positions belong to no one position: use moments instead")
     if chosen.dynamic:
@@ -59,21 +110,25 @@ def positions_in(setting: Setting, chosen: Estimator, group_size: int) -> Positi
     bound, language, current = Bound(chosen, task, setting.policies), task.language, setting.policies.current
     with np.errstate(all="ignore"):
         try:
-            route = find_route(setting, bound, group_size, by_position=True)
+            route = find_route(setting, bound, size, by_position=True)
+            spread, (weights, shares) = route.spread(), route.token_means()
         except NoRoute as reason:
             raise NoRoute(f"{chosen.name} has no exact figures by position here, since {reason}") from None
-        spread, (weights, shares) = route.spread(), route.token_means()
         flows = passes.flows(language, setting.policies.sampler, setting.reach)
         squares = weights**2 * current.score_norms
         if (push := bound.state_gradient) is not None:
             along = push - row_sums(push * current.probs)[..., None]
             squares += 2 * weights * shares * along + shares**2 * row_sums(push**2)[..., None]
-        chosen_square = np.add.reduceat(
-            row_sums(np.where(flows > 0, flows * squares, 0.0)), language.layer_offsets[:-1], axis=1
-        )
-        signal = spread.signal
-        choice = resolved(chosen_square - signal, chosen_square) / group_size
-        follow = resolved(spread.single - chosen_square, spread.single) / group_size
-        coupling = spread.variance - choice - follow
+        chosen_square = setting.by_row(row_sums(np.where(flows > 0, flows * squares, 0.0)))
+        luck = np.zeros(chosen_square.shape)
+        if language.chances is not None:
+            luck = resolved(route.responses.luck(route.expected_channels()), spread.single)
+        parts = {
+            "choice": resolved(chosen_square - spread.signal, chosen_square) / size,
+            "follow": resolved(spread.single - chosen_square - luck, spread.single) / size,
+            "environment": luck / size,
+        }
+        coupling = spread.variance - sum(parts.values())
         coupling[np.abs(coupling) <= 1e-12 * spread.single] = 0.0
-    return Positions(signal, spread.variance, choice, follow, coupling)
+    figures = {"signal": spread.signal, "variance": spread.variance, **parts, "coupling": coupling}
+    return figures, written_out(spread.mean)

@@ -123,6 +123,22 @@ class Language:
         return np.repeat(np.arange(self.length), np.diff(self.layer_offsets))
 
     @cached_property
+    def openers(self) -> Array:
+        """The state in which each state's turn opened, (graph, state). 0 for one that is never reached."""
+        if self.turns is None or self.turns.opens.all():
+            return np.arange(self.n_states)[None] * (self.turns is not None)
+        openers = np.full(self.next_state.shape[:2], -1)
+        openers[:, 0] = 0
+        for layer in self.layers:
+            links = self.next_state[:, layer]
+            graphs, states, moves = np.nonzero((links >= 0) & (openers[:, layer, None] >= 0))
+            after = links[graphs, states, moves]
+            openers[graphs, after] = np.where(
+                self.turns.opens[after], after, openers[:, layer][graphs, states]
+            )
+        return openers.clip(0)
+
+    @cached_property
     def ending_moves(self) -> tuple[Array, Array]:
         """The states and the moves that end a response, for some prompt."""
         graphs = self.next_state if self.episodic else self.next_state[:1]

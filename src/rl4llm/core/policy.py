@@ -99,9 +99,11 @@ class Policy:
         """Each prompt's gradient in the parameters it reads, (prompt, row, token)."""
         if self.rows is None:
             return dlogits
-        gradient = np.zeros((len(dlogits), *self.params.shape[1:]))
-        np.add.at(gradient.swapaxes(0, 1), self.rows, dlogits.swapaxes(0, 1))
-        return gradient
+        rows, vocab = self.params.shape[1:]
+        cells = (self.rows[:, None] * vocab + np.arange(vocab)).ravel()
+        return np.reshape(
+            [np.bincount(cells, each.ravel(), rows * vocab) for each in dlogits], (-1, rows, vocab)
+        )
 
     def push(self, direction: Array) -> PerEdge:
         """How fast each prompt's logits move along its own direction, given as `pullback` gives it."""

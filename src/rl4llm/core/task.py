@@ -47,6 +47,11 @@ class Task:
     def n_prompts(self) -> int:
         return len(self.outcomes)
 
+    @property
+    def n_turns(self) -> int:
+        """The most that an episode can have."""
+        return 1 if self.language.turns is None else self.language.turns.count
+
     @cached_property
     def prompt_weights(self) -> Array:
         """The share of training that each prompt gets."""

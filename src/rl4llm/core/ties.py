@@ -38,8 +38,11 @@ def tied_totals(sums: Array, sizes: Array, final: Array) -> Array:
     totals = sums + final
     if not totals.ndim:
         return totals
+    room, gaps = slack(sizes, final), np.diff(np.sort(totals))
+    if not ((gaps > 0) & (gaps <= 2 * room.max(initial=0.0))).any():
+        return totals
     order = totals.argsort(-1)
-    ranked, room = (np.take_along_axis(each, order, -1) for each in (totals, slack(sizes, final)))
+    ranked, room = (np.take_along_axis(each, order, -1) for each in (totals, room))
     first = np.zeros(totals.shape, dtype=np.intp)
     first[..., 1:] = (np.diff(ranked) > room[..., 1:] + room[..., :-1]) * np.arange(1, totals.shape[-1])
     np.put_along_axis(totals, order, np.take_along_axis(ranked, np.maximum.accumulate(first, -1), -1), -1)

@@ -10,7 +10,7 @@ import numpy as np
 
 from rl4llm.core.arrays import Array, divide
 from rl4llm.errors import unknown
-from rl4llm.estimators.batch import Pool
+from rl4llm.estimators.batch import Batch, Pool
 from rl4llm.estimators.piece import Piece
 
 
@@ -22,13 +22,18 @@ class Structure:
         entrywise: each share depends on its own entry of the arguments alone.
         reads_group: `pooled_share` may read the group's mean length.
         reads_batch: it may read the batch's numbers of responses and tokens.
+        by_rows: `shares` and `sizes` depend on the response's turns. Otherwise its length fixes them.
+        in_one_turn: the aggregation that it equals where every response is one turn.
     """
 
     entrywise: bool = False
     reads_group: bool = True
     reads_batch: bool = True
+    by_rows: bool = False
+    in_one_turn: "Aggregation | None" = None
 
 
+BY_ROWS = "the number of rows ties each weight to the other episodes' turns"
 _ALONE = Structure(entrywise=True, reads_group=False, reads_batch=False)
 
 
@@ -44,6 +49,14 @@ class Aggregation(Piece):
     def own_share(self, lengths: Array, longest: int) -> Array:
         """For responses of these lengths, where none may be longer than `longest`."""
         return np.ones(lengths.shape)
+
+    def shares(self, batch: Batch) -> Array:
+        """`own_share` of each token, or of each response with a last axis of 1."""
+        return self.own_share(batch.lengths[..., None], batch.mask.shape[-1])
+
+    def sizes(self, batch: Batch) -> Array:
+        """What `pooled_share` is given as each response's length, with a last axis of 1."""
+        return batch.lengths[..., None]
 
     def pooled_share(self, group_mean_length: Array, pool: Pool) -> Array:
         return np.ones(1)
@@ -96,9 +109,36 @@ class BatchMean(Aggregation):
         return divide(pool.responses, pool.tokens)
 
 
+class EpisodeVote(BatchMean):
+    """Σ_t/len/(the batch's mean number of turns): agent-lightning's `per_rollout_mean`."""
+
+    name, about = "episode-vote", "response-mean over the batch's mean number of turns"
+    structure = Structure(entrywise=True, reads_group=False, by_rows=True, in_one_turn=ResponseMean())
+
+    def shares(self, batch: Batch) -> Array:
+        return divide(1.0, batch.lengths[..., None])
+
+    def sizes(self, batch: Batch) -> Array:
+        return batch.rows.counts
+
+
+class RowMean(EpisodeVote):
+    """Σ_t/(the turn's len)/(the batch's mean number of turns): response-mean, with each turn a row."""
+
+    name, about = "row-mean", "a mean over each turn's tokens, then over the batch's turns"
+    structure = EpisodeVote.structure
+
+    def shares(self, batch: Batch) -> Array:
+        return divide(1.0, batch.rows.per_token(batch.rows.lengths))
+
+
 TOKEN_SUM, RESPONSE_MEAN, MAX_LENGTH = TokenSum(), ResponseMean(), MaxLength()
 PROMPT_MEAN, BATCH_MEAN = PromptMean(), BatchMean()
-AGGREGATIONS = {each.name: each for each in (TOKEN_SUM, RESPONSE_MEAN, MAX_LENGTH, PROMPT_MEAN, BATCH_MEAN)}
+ROW_MEAN, EPISODE_VOTE = RowMean(), EpisodeVote()
+AGGREGATIONS = {
+    each.name: each
+    for each in (TOKEN_SUM, RESPONSE_MEAN, MAX_LENGTH, PROMPT_MEAN, BATCH_MEAN, ROW_MEAN, EPISODE_VOTE)
+}
 
 
 def aggregation(spec: object) -> Aggregation:

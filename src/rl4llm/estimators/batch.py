@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from rl4llm.core.arrays import Array, divide
+from rl4llm.estimators.rows import Rows
 
 # What a batch holds only if the estimator says that it reads it. "logprobs" stands for every policy's.
-OPTIONAL_INPUTS = frozenset({"logprobs", "entropies", "sum_pi_squared", "tokens", "distributions"})
+OPTIONAL_INPUTS = frozenset({"logprobs", "entropies", "sum_pi_squared", "tokens", "states", "distributions"})
 POLICIES = ("current", "old", "sampler", "reference")
 
 
@@ -121,7 +122,7 @@ class Batch:
     Any leading axes are separate batches. A response's tokens come first in its row, then padding.
 
     Attributes:
-        mask: True on real tokens.
+        mask: True on the policy's own tokens. An environment's replies take no place in a row.
         rewards: each response's total.
         token_rewards: where the reward was paid; None when all of it is on the last token.
         logprobs: of the sampled tokens under the current policy. The old, sampler's and reference ones
@@ -130,6 +131,10 @@ class Batch:
         entropies, sum_pi_squared: of the current policy's distribution at each position.
         reward_parts: (..., group, member, part).
         tokens: the tokens themselves, and -1 on padding.
+        states: a number for the state in which each token was written, and -1 on padding.
+        turns: the turn of each token, from 0; None where every response is one turn.
+        observations: a number for what the policy saw last, the same wherever it saw the same.
+        void: True on the last token of a turn that got neither a reply nor `done`.
         distributions: each of POLICIES' log-probabilities at each position, (..., token, policy, vocabulary).
         eos: the token that ends a response early, if there is one.
         outside: the rest of the batch, where these groups are only part of it, as `Estimator.pool` gives it.
@@ -150,6 +155,10 @@ class Batch:
     distributions: Array | None = None
     eos: int | None = None
     outside: Any = None
+    states: Array | None = None
+    turns: Array | None = None
+    observations: Array | None = None
+    void: Array | None = None
 
     @cached_property
     def lengths(self) -> Array:
@@ -167,6 +176,22 @@ class Batch:
         if self.token_rewards is not None:
             return self.token_rewards
         return self.rewards[..., None] * (np.arange(self.mask.shape[-1]) == self.lengths[..., None] - 1)
+
+    @cached_property
+    def rows(self) -> Rows:
+        return Rows(self.input("turns").clip(0), self.mask)
+
+    @cached_property
+    def void_turns(self) -> Array:
+        return self.rows.sums(0.0 if self.void is None else self.void) > 0
+
+    def input(self, name: str) -> Array:
+        """The field that a user's function names, with its default."""
+        if name == "token_rewards":
+            return self.paid
+        if (given := getattr(self, name)) is None and name in ("turns", "observations"):
+            return np.where(self.mask, 0, -1)
+        return self.rewards[..., None] if given is None and name == "reward_parts" else given
 
     def logprobs_of(self, policy: str) -> Array:
         """The log-probabilities under "current", "old", "sampler" or "reference", and 0 on padding."""

@@ -60,6 +60,10 @@ class Bound:
         arrays = {name: rollouts.gather(table) for name, table in tables.items() if table is not None}
         if "tokens" in reads:
             arrays["tokens"] = rollouts.responses
+        if "states" in reads:
+            arrays["states"] = rollouts.states
+        if task.language.turns is not None:
+            arrays |= {"turns": rollouts.turns, "observations": rollouts.observations, "void": rollouts.void}
         if "distributions" in reads:
             arrays["distributions"] = self.distributions(rollouts)
         if task.edge_rewards is not None:

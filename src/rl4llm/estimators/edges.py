@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from rl4llm.core.arrays import Array, PerEdge
+from rl4llm.core.arrays import Array, PerEdge, PerMove
 from rl4llm.core.policy import Policies
 
 # Log-probabilities below this stand for tokens that cannot be drawn.
@@ -45,11 +45,12 @@ class EdgeWeights:
 
 @dataclass(frozen=True, eq=False)
 class Recursion:
-    """Token t's advantage is Σ_k decay^k·steps(edge t + k).
+    """Token t's advantage is Σ_k decay^k·steps(move t + k).
 
-    With `luck`, the last step also gains the final reward less its mean.
+    The decay may be given for each state that is entered, (state, 1). With `luck`, the last step also gains
+    the final reward less its mean. With neither, the steps are per edge.
     """
 
-    steps: PerEdge
-    decay: float = 0.0
+    steps: PerMove
+    decay: Array | float = 0.0
     luck: bool = False

@@ -9,10 +9,11 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from rl4llm.core.arrays import Array, divide
+from rl4llm.core.task import Task
 from rl4llm.core.ties import tied_totals
 from rl4llm.errors import UsageError, flag, number, whole
 from rl4llm.estimators.advantages.base import Advantage
-from rl4llm.estimators.aggregations import TOKEN_SUM, Aggregation
+from rl4llm.estimators.aggregations import BY_ROWS, TOKEN_SUM, Aggregation
 from rl4llm.estimators.batch import OPTIONAL_INPUTS, Batch, Pool
 from rl4llm.estimators.edges import Edges
 from rl4llm.estimators.kl import KL
@@ -121,6 +122,8 @@ class Estimator(Weigher):
         entangled = opaque
         if self.whiten is not None and not own.classes:
             entangled = "whitening ties each weight to the other responses' tokens"
+        elif self.aggregation.structure.by_rows:
+            entangled = BY_ROWS
         elif not own.separable:
             entangled = "the advantage may depend on the other responses' tokens"
             entangled += "; if it does not, mark it with @rl4llm.separable" if own.code else ""
@@ -137,6 +140,18 @@ class Estimator(Weigher):
             yield "its aggregation declares no structure"
         if self.whiten is not None and not self.whiten.structure.entrywise:
             yield "its whitening declares no structure"
+
+    def simplified(self, task: Task) -> "Estimator":
+        """The same weights on this task's turns, from pieces that more routes can take."""
+        if self.structure.opaque:
+            return self
+        aggregation, simpler = self.aggregation, self.advantage.structure.simpler
+        if task.n_turns == 1:
+            aggregation = aggregation.structure.in_one_turn or aggregation
+        advantage = None if simpler is None or aggregation.structure.by_rows else simpler(task)
+        if advantage is None and aggregation is self.aggregation:
+            return self
+        return replace(self, advantage=advantage or self.advantage, aggregation=aggregation)
 
     @property
     def beta(self) -> float:
@@ -205,11 +220,13 @@ class Estimator(Weigher):
         """The batch with any KL cost taken off its rewards, each token's share, and the advantages."""
         kept, batch, advantages = self._advantages(batch)
         shares = divide(kept, kept.sum(BATCH_AXES, keepdims=True))
-        shares = shares * self.aggregation.own_share(batch.lengths[..., None], batch.mask.shape[-1])
+        shares = shares * self.aggregation.shares(batch)
         if self.pooled:
             pool = self._pool(kept, batch, advantages) + batch.outside
             advantages = self.whiten(advantages, pool) if self.whiten else advantages
-            shares = shares * self.aggregation.pooled_share(batch.lengths.mean(-1)[..., None, None], pool)
+            shares = shares * self.aggregation.pooled_share(
+                self.aggregation.sizes(batch).mean(-2)[..., None], pool
+            )
         return batch, batch.mask * shares, advantages
 
     def pool(self, batch: Batch) -> Any:
@@ -231,7 +248,7 @@ class Estimator(Weigher):
             weights = kept * batch.mask
             if not self.whiten.per_token:
                 weights = divide(weights, batch.lengths[..., None])
-        return Pool.of(kept, kept * batch.lengths[..., None], values, weights, BATCH_AXES)
+        return Pool.of(kept, kept * self.aggregation.sizes(batch), values, weights, BATCH_AXES)
 
     def penalised(self, batch: Batch) -> Batch:
         """The batch with a KL term in the reward taken off."""

@@ -15,8 +15,9 @@ POLICY_INPUTS = {
     "sampler_logprobs": "sampler",
     "ref_logprobs": "reference",
 }
+TURN_INPUTS = ("tokens", "token_rewards", "turns", "states", "observations")
 # Of a NumPy advantage.
-INPUTS = (*RESPONSE_INPUTS, *POLICY_INPUTS, "entropies", "sum_pi_squared", "mask", "tokens", "token_rewards")
+INPUTS = (*RESPONSE_INPUTS, *POLICY_INPUTS, "entropies", "sum_pi_squared", "mask", *TURN_INPUTS)
 # Of a torch loss, and not of a NumPy advantage.
 LOSS_INPUTS = (
     "advantages", "token_advantages", "values", "group_ids", "group_size", "total_tokens", "total_rows",

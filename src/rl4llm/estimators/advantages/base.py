@@ -33,6 +33,8 @@ class Structure:
         linear: gives (own, other) for a group size, where it is own·r_i − other·Σ_{j≠i} r_j − baseline.
         recursion: gives it as a sum along the response, from the task and the table of `values`.
         at_the_end: a simpler advantage that it equals where all reward comes at the end.
+        simpler: gives one that it equals on a task's turns, or None.
+        contrasted: itself, if it is a sum of contrasts between the group's turns.
         shift_free: adding a constant to the final reward changes nothing, so the engine may do so.
         source: (function, noise) if `values` is function(task, policy), plus any noise(shape).
         code: users' functions that it calls, once per group. The engine checks them for chance and counts.
@@ -48,6 +50,8 @@ class Structure:
     linear: Callable[[int], tuple[float, float]] | None = None
     recursion: Callable[[Task, Array | None], Recursion] | None = None
     at_the_end: "Advantage | None" = None
+    simpler: "Callable[[Task], Advantage | None] | None" = None
+    contrasted: Any = None
     shift_free: bool = False
     source: tuple[Callable[..., Any], Callable[[tuple[int, ...]], Array] | None] | None = None
     code: tuple[Callable[..., Any], ...] = ()

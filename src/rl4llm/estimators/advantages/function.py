@@ -161,13 +161,7 @@ class Function(Advantage):
 
 
 def _input(batch: Batch, name: str) -> Array:
-    if name in POLICY_INPUTS:
-        return batch.logprobs_of(POLICY_INPUTS[name])
-    if name == "token_rewards":
-        return batch.paid
-    if name == "reward_parts" and batch.reward_parts is None:
-        return batch.rewards[..., None]
-    return getattr(batch, name)
+    return batch.logprobs_of(POLICY_INPUTS[name]) if name in POLICY_INPUTS else batch.input(name)
 
 
 def brief(rewards: Array) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from rl4llm.core import passes
-from rl4llm.core.arrays import Array
+from rl4llm.core.arrays import Array, PerEdge, PerMove
 from rl4llm.core.policy import Policy
 from rl4llm.core.task import Task
 from rl4llm.errors import number, whole
@@ -62,21 +62,34 @@ class Gae(Advantage):
         return values + self._errors(values.shape) if self.noise else values
 
     def __call__(self, batch: Batch) -> Array:
-        values = np.where(batch.mask, 0.0 if batch.values is None else batch.values, 0.0)
         if self.lam == self.gamma == 1:
-            return batch.paid[..., ::-1].cumsum(-1)[..., ::-1] - values
-        advantages = batch.paid - values
-        for t in range(advantages.shape[-1] - 2, -1, -1):
-            advantages[..., t] += self.gamma * (values[..., t + 1] + self.lam * advantages[..., t + 1])
-        return advantages
+            return batch.paid[..., ::-1].cumsum(-1)[..., ::-1] - _values(batch)
+        every = np.ones(batch.mask.shape[-1])
+        return summed_errors(batch, self.gamma * every, self.lam * every)
 
     def recursion(self, task: Task, values: Array | None) -> Recursion:
-        """δ on every edge, for a critic with these values."""
-        critic = np.zeros((task.n_prompts, task.language.n_states)) if values is None else values
-        nodes = np.concatenate([self.gamma * critic, task.over_outcomes(task.outcomes)], axis=1)
-        errors = passes.on_edges(task.language, nodes) - critic[..., None]
-        errors += 0.0 if task.edge_rewards is None else task.edge_rewards
-        return Recursion(errors, self.gamma * self.lam, luck=True)
+        return Recursion(errors_on_moves(task, values, self.gamma), self.gamma * self.lam, luck=True)
+
+
+def _values(batch: Batch) -> Array:
+    return np.where(batch.mask, 0.0 if batch.values is None else batch.values, 0.0)
+
+
+def summed_errors(batch: Batch, gammas: Array, lams: Array) -> Array:
+    """GAE, with the γ and the λ that apply on the way to each token."""
+    values = _values(batch)
+    advantages = batch.paid - values
+    for t in range(advantages.shape[-1] - 1, 0, -1):
+        advantages[..., t - 1] += gammas[..., t] * (values[..., t] + lams[..., t] * advantages[..., t])
+    return advantages
+
+
+def errors_on_moves(task: Task, values: Array | None, gamma: Array | float) -> PerMove:
+    """δ for a critic with these values, with one γ or one for each state that is entered."""
+    critic = np.zeros((task.n_prompts, task.language.n_states)) if values is None else values
+    nodes = np.concatenate([gamma * critic, task.over_outcomes(task.outcomes)], axis=1)
+    errors = passes.on_moves(task.language, nodes) - critic[..., None]
+    return errors if task.edge_rewards is None else errors + task.edge_rewards
 
 
 @dataclass(frozen=True)
@@ -102,16 +115,22 @@ class ExactAdvantage(Advantage):
         return batch.values
 
 
-def exact_advantages(task: Task, policy: Policy) -> Array:
-    return surprises(task, policy)[0]
-
-
-def surprises(task: Task, policy: Policy) -> tuple[Array, Array]:
-    """Q − V on each edge, and E[r] per prompt. Along a response the first sums to E[r | tokens] − E[r]."""
+def exact_advantages(task: Task, policy: Policy) -> PerEdge:
+    """Q − V."""
     values = node_values(task, policy)
-    worth, before = action_values(task, values), values[:, : task.language.n_states, None]
-    gain = worth - before
-    size = np.abs(before) if task.edge_rewards is None else np.abs(before) + np.abs(task.edge_rewards)
+    return _surprises(task, action_values(task, values), values, task.mean_edge_rewards)
+
+
+def reward_steps(task: Task, policy: Policy) -> tuple[PerMove, Array]:
+    """How much each move changes the expected reward, and E[r]. Along a response they add up to r − E[r]."""
+    values, along = node_values(task, policy), task.edge_rewards
+    worth = passes.on_moves(task.language, values)
+    return _surprises(task, worth if along is None else worth + along, values, along), values[:, 0]
+
+
+def _surprises(task: Task, worth: Array, values: Array, along: Array | None) -> Array:
+    before = values[:, : task.language.n_states, None]
+    gain, size = worth - before, np.abs(before) if along is None else np.abs(before) + np.abs(along)
     # Where every response is worth the same (k1 in the reward, at π*), what is left is rounding.
     gain[np.abs(gain) <= NO_SURPRISE * size] = 0.0
-    return gain, values[:, 0]
+    return gain

@@ -5,12 +5,12 @@ A batch holds the group in question and N − 1 others, whose prompts are drawn 
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import NamedTuple
 
 import numpy as np
 
-from rl4llm.core.arrays import Array, divide
+from rl4llm.core.arrays import Array, divide, dots
 from rl4llm.estimators.batch import Pool
 from rl4llm.estimators.estimator import Estimator
 from rl4llm.exact.group.tables import MAX_CELLS
@@ -150,6 +150,30 @@ def other_groups(prompts: list[PromptGroups], frequencies: Array) -> Others | No
     if len(others.chances) * max(largest, 50_000) > 40 * MAX_CELLS:
         raise NoRoute("the batch's statistics take too many values")
     return others
+
+
+def pooled_shares(estimator: Estimator, size: int, sizes: Array, chances: Array, frequencies: Array) -> Array:
+    """The pooled share's mean and mean square over the rest of the batch, for each total size of a group.
+
+    `sizes` and `chances` are those of every response, (prompt, response). The result is (2, total size).
+    """
+    totals, zeros = np.arange(size * sizes.max() + 1)[:, None], np.zeros(1)
+    pool, odds = Pool(zeros + size, totals, zeros, zeros, zeros), np.ones(1)
+    if estimator.spans_batch and estimator.groups_per_batch == np.inf:
+        pool = Pool(zeros + 1, zeros + frequencies @ dots(sizes, chances), zeros, zeros, zeros, limit=True)
+    elif estimator.spans_batch and estimator.groups_per_batch > 1:
+        singles = (
+            np.bincount(*pair, sizes.max() + 1) for pair in zip(sizes.astype(int), chances, strict=True)
+        )
+        group = frequencies @ [reduce(np.convolve, [single] * size) for single in singles]
+        odds, rest = _token_totals(
+            Others(group, replace(pool, tokens=totals[:, 0])), int(estimator.groups_per_batch) - 1
+        )
+        pool = pool + rest
+    shares = np.broadcast_to(
+        estimator.aggregation.pooled_share(totals / size, pool), (len(totals), len(odds))
+    )
+    return np.array([shares @ odds, shares**2 @ odds])
 
 
 def _token_totals(one: Others, groups: int) -> Others:

@@ -17,6 +17,7 @@ import numpy as np
 
 from rl4llm.core.arrays import Array, PerEdge, divide, dots
 from rl4llm.estimators.advantages.base import REWARD_SUMS, Sums
+from rl4llm.estimators.aggregations import BY_ROWS
 from rl4llm.estimators.estimator import Estimator
 from rl4llm.exact.group.batches import PromptGroups, Scenario, other_groups
 from rl4llm.exact.group.tables import Counts, Orders
@@ -37,6 +38,8 @@ class Sorted:
         self.responses, estimator = responses, responses.estimator
         if not estimator.advantage.structure.classes:
             raise NoRoute("the advantage differs from token to token and depends on the group")
+        if estimator.aggregation.structure.by_rows:
+            raise NoRoute(BY_ROWS)
         if estimator.dynamic and responses.bound.penalised is not responses.task:
             raise NoRoute("dynamic sampling looks at the rewards before the KL term")
         free = responses.free()
@@ -150,19 +153,19 @@ class ClassSums:
     def first(self) -> Array:
         return self._first(lambda _, each: self._coefficients(each.advantages) * each.share[:, None, None])
 
-    def _weighted_channels(self) -> list[tuple[Any, Array]]:
+    def expected_channels(self) -> list[tuple[Any, Array | None]]:
         return [
             (channel, self.sorted.per_case(self.first[..., k]))
             for k, channel in enumerate(self.sorted.channels)
         ]
 
     def mean(self) -> Array:
-        return reduce(np.add, (self.responses.mean(*weighted) for weighted in self._weighted_channels()))
+        return reduce(np.add, (self.responses.mean(*weighted) for weighted in self.expected_channels()))
 
     def token_means(self) -> tuple[PerEdge, PerEdge]:
         shares = self._first(lambda _, each: each.share[:, None, None] * np.ones((*each.advantages.shape, 1)))
         weights = np.sum(
-            [self.responses.token_means(*weighted) for weighted in self._weighted_channels()], axis=0
+            [self.responses.token_means(*weighted) for weighted in self.expected_channels()], axis=0
         )
         return weights, self.responses.shares(self.sorted.per_case(shares[..., 0]))
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from rl4llm.core.arrays import Array, PerEdge, dots
+from rl4llm.estimators.aggregations import BY_ROWS
 from rl4llm.estimators.batch import Pool
 from rl4llm.exact.response.base import Responses
 from rl4llm.exact.results import Multiple, NoRoute, Spread, resolved, written_out
@@ -43,6 +44,10 @@ class Linear:
 
     def token_means(self) -> tuple[PerEdge, PerEdge]:
         return self.scale * self.responses.token_means(self.own), self.scale * self.responses.shares()
+
+    def expected_channels(self) -> list[tuple[Any, Array | None]]:
+        """Channels and weights that add up to a response's mean term, given the response."""
+        return [(self.own, None if self.scale == 1 else np.full(self.responses.chances.shape, self.scale))]
 
     def clipped(self) -> Array:
         responses = self.responses
@@ -116,6 +121,8 @@ def _pooled_share(responses: Responses[Any], size: int) -> float:
     structure, limit = estimator.aggregation.structure, estimator.groups_per_batch == np.inf
     if not (structure.reads_group or structure.reads_batch):
         return 1.0
+    if structure.by_rows:
+        raise NoRoute(BY_ROWS)
     if lengths.min() == lengths.max():
         length = np.array([float(lengths[0])])
     elif limit and not structure.reads_group:

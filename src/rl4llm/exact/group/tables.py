@@ -107,11 +107,11 @@ class Lattice(Table):
 
     name = "convolution"
 
-    def __init__(self, rewards: Array, lengths: Array, sums: Sums, size: int) -> None:
-        self.size, self.classes = size, np.arange(len(rewards))
-        self._keys = _lattice_keys(rewards, lengths, sums, size)
+    def __init__(self, keys: Array, size: int) -> None:
+        self.size, self.classes = size, np.arange(len(keys))
+        self._keys = keys
         self._width = size * int(self._keys.max()) + 1
-        if self._width * size * len(rewards) > 100 * MAX_CELLS:
+        if self._width > MAX_CELLS or self._width * size * len(keys) > 100 * MAX_CELLS:
             raise NoRoute("a group's sums take too many values")
         # last[g, total] is a class that can be the last of g + 1 responses with that total.
         last = np.full((size, self._width), -1, dtype=np.int16)
@@ -120,9 +120,9 @@ class Lattice(Table):
             for index, key in enumerate(self._keys):
                 row[totals + key] = index
             totals = np.flatnonzero(row >= 0)
-        if len(totals) * len(rewards) > MAX_CELLS or len(totals) * len(rewards) ** 2 > 25 * MAX_CELLS:
+        if len(totals) * len(keys) > MAX_CELLS or len(totals) * len(keys) ** 2 > 25 * MAX_CELLS:
             raise NoRoute("a group's sums take too many values")
-        self._totals, self.counts = totals, np.zeros((len(totals), len(rewards)), dtype=int)
+        self._totals, self.counts = totals, np.zeros((len(totals), len(keys)), dtype=int)
         for row in last[::-1]:
             self.counts[np.arange(len(totals)), row[totals]] += 1
             totals = totals - self._keys[row[totals]]
@@ -166,6 +166,72 @@ class Lattice(Table):
         )
 
 
+class SparseLattice(Table):
+    """A `Lattice` that keeps only the totals that occur: for small groups of many classes."""
+
+    name = "convolution"
+
+    def __init__(self, keys: Array, size: int) -> None:
+        self.size, self.classes = size, np.arange(len(keys))
+        # steps[n][class, row] is the row that n responses with that row's total reach with one more.
+        self._steps: list[Array] = []
+        totals, counts, held = np.zeros(1, dtype=int), np.zeros((1, len(keys)), dtype=np.int16), 0
+        for drawn in range(size):
+            # The totals grow at least in proportion to the responses, which tells a failure early.
+            cells = len(totals) * len(keys) * size / max(drawn, 1)
+            if (
+                max(cells, (held := held + len(totals) * len(keys)) / 2) > 2 * MAX_CELLS
+                or cells * len(keys) > 100 * MAX_CELLS
+            ):
+                raise NoRoute("a group's sums take too many values")
+            totals, first, step = np.unique(keys[:, None] + totals, return_index=True, return_inverse=True)
+            last, before = np.divmod(first, len(counts))
+            counts = counts[before] + (last[:, None] == self.classes)
+            self._steps.append(step)
+        self.counts = counts
+        self._latest: tuple[bytes, list[Array]] = (b"", [])
+
+    def _convolved(self, p: Array) -> list[Array]:
+        """The chances of the rows, for no response, for one, and so on."""
+        key, found = self._latest
+        if key != p.tobytes():
+            found = [np.ones(1)]
+            for step in self._steps:
+                found.append(np.bincount(step.ravel(), np.outer(p, found[-1]).ravel()))
+            self._latest = (p.tobytes(), found)
+        return found
+
+    def chances(self, p: Array) -> Array:
+        return self._convolved(p)[-1]
+
+    def first(self, p: Array, coefficients: Array) -> Array:
+        rest = self._convolved(p)[-2]
+        return np.array([rest @ coefficients[rows, c] for c, rows in enumerate(self._steps[-1])])
+
+    def pair(self, p: Array, coefficients: Array, weights: Array) -> Array:
+        together = np.zeros(coefficients.shape[1:] * 2)
+        if self.size == 1:
+            return together
+        before, last = self._steps[-2:]
+        # Each class's coefficients, by the row of the other G − 1.
+        own = [coefficients[rows, c] for c, rows in enumerate(last)]
+        rest = self._convolved(p)[-3][:, None]
+        for c, rows in enumerate(last):
+            weighted = weights[rows, None] * own[c]
+            for d in range(c + 1):
+                block = (rest * weighted.take(before[d], axis=0)).T @ own[d].take(before[c], axis=0)
+                together[c, :, d], together[d, :, c] = block, block.T
+        return together
+
+
+def lattice(rewards: Array, lengths: Array, sums: Sums, size: int) -> Table:
+    keys = _lattice_keys(rewards, lengths, sums, size)
+    try:
+        return Lattice(keys, size)
+    except NoRoute:
+        return SparseLattice(keys, size)
+
+
 def _lattice_keys(rewards: Array, lengths: Array, sums: Sums, size: int) -> Array:
     """A whole number per class, such that a group's total of them fixes all of `sums`."""
     above = rewards - rewards.min()
@@ -184,7 +250,7 @@ def _lattice_keys(rewards: Array, lengths: Array, sums: Sums, size: int) -> Arra
         if np.linalg.matrix_rank(wider) == len(wider):
             known, keys = wider, keys + stride * (values - values.min())
             stride *= size * int(np.ptp(values)) + 1
-        if stride > MAX_CELLS:
+        if stride > 2**62:
             raise NoRoute("a group's sums take too many values")
     return keys
 

@@ -11,7 +11,7 @@ from rl4llm.core.progress import working
 from rl4llm.errors import UsageError
 from rl4llm.estimators.advantages.base import Advantage, Sums
 from rl4llm.estimators.batch import Group
-from rl4llm.exact.group.tables import MAX_CELLS, Counts, Lattice, Orders, Table
+from rl4llm.exact.group.tables import MAX_CELLS, Counts, Orders, Table, lattice
 from rl4llm.exact.results import NoRoute
 
 # A user's function is called once per row.
@@ -49,7 +49,7 @@ def tabulate(advantage: Advantage, classes: Classes, sums: Sums | None, size: in
     if sums is not None and Counts.rows(count, size) * count > 20_000:
         try:
             rewards, lengths = np.array(classes.rows).T[:2]
-            return fill(advantage, classes, Lattice(rewards, lengths, sums, size))
+            return fill(advantage, classes, lattice(rewards, lengths, sums, size))
         except NoRoute:
             pass
     return fill(advantage, classes, Counts(count, size))

@@ -19,6 +19,7 @@ from rl4llm.core import passes
 from rl4llm.core.arrays import Array, PerEdge, PerEnding, PerNode, divide, dots, row_sums
 from rl4llm.core.policy import Policies
 from rl4llm.core.task import Task
+from rl4llm.estimators.advantages.optimal import shares_positions
 from rl4llm.estimators.bound import Bound
 from rl4llm.estimators.edges import Edges
 from rl4llm.estimators.ratios.base import Ratio, Tokens
@@ -92,16 +93,28 @@ class Setting:
     @cached_property
     def row_positions(self) -> Array | None:
         """The position at which each row of parameters is read; None if some row serves several."""
-        positions, current = self.task.language.positions, self.policies.current
+        shared = shares_positions(self.task, self.policies.current)
+        return None if shared else self.row_labels(self.task.language.positions)
+
+    def row_labels(self, labels: Array) -> Array | None:
+        """The label of the states that read each row of parameters; None if they differ."""
+        current = self.policies.current
         if current.rows is None:
-            return positions
+            return labels
         found = np.zeros(current.params.shape[1], dtype=int)
-        found[current.rows] = positions
-        return found if (found[current.rows] == positions).all() else None
+        found[current.rows] = labels
+        return found if (found[current.rows] == labels).all() else None
+
+    def by_row(self, per_state: Array) -> Array:
+        """Summed over the states that read each row of parameters."""
+        current = self.policies.current
+        if current.rows is None:
+            return per_state
+        return np.array([np.bincount(current.rows, each, current.params.shape[1]) for each in per_state])
 
 
 class Responses(ABC, Generic[Channel]):
-    """Second moments come back as (prompt, 1), or as (prompt, position) if `by_position`."""
+    """Second moments come back as (prompt, 1), or for each row of parameters if `by_position`."""
 
     def __init__(self, setting: Setting, bound: Bound, by_position: bool = False) -> None:
         self.setting, self.bound, self.by_position = setting, bound, by_position
@@ -151,6 +164,13 @@ class Responses(ABC, Generic[Channel]):
         """E⟨u, u′⟩."""
 
     @abstractmethod
+    def luck(self, channels: list[tuple[Channel, Array | None]]) -> Array:
+        """What replies add to E‖u‖², for u the sum of these channels under their weights.
+
+        Each reply from a token on changes the forecast of that token's weight. This sums the squared changes.
+        """
+
+    @abstractmethod
     def clipped(self, sign: int, weights: Array | None = None) -> Array:
         """The expected number of clipped tokens for an advantage of this sign."""
 
@@ -195,9 +215,4 @@ class Responses(ABC, Generic[Channel]):
 
     def dot(self, left: Array, right: Array) -> Array:
         """The inner product of two gradients."""
-        return self.per_position(row_sums(left * right)) if self.by_position else dots(left, right)[:, None]
-
-    def per_position(self, per_row: Array) -> Array:
-        positions = self.setting.row_positions
-        assert positions is not None
-        return np.array([np.bincount(positions, row, self.task.language.length) for row in per_row])
+        return row_sums(left * right) if self.by_position else dots(left, right)[:, None]

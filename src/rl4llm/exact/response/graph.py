@@ -1,23 +1,25 @@
 """Expectations over one response by passes over the state graph, at any length.
 
-A response visits a state at most once and no row of parameters serves two positions, so the scores of its
-tokens are orthogonal and ⟨u, u′⟩ is a sum over tokens, like u itself.
+A response visits a state at most once, so in a table the scores of its tokens are orthogonal and ⟨u, u′⟩ is
+a sum over tokens, like u itself. `shared` adds the rest where a row of parameters serves several positions.
 """
 
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
+from itertools import combinations_with_replacement
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from rl4llm.core import passes
-from rl4llm.core.arrays import Array, PerEdge, dots, row_sums
-from rl4llm.estimators.advantages.stepwise import surprises
+from rl4llm.core.arrays import Array, PerEdge, PerMove, dots, row_sums
+from rl4llm.estimators.advantages.stepwise import reward_steps
 from rl4llm.estimators.bound import Bound
 from rl4llm.estimators.edges import Edges
 from rl4llm.estimators.ratios.base import Ratio, Tokens
 from rl4llm.exact.response.base import Responses, Setting
-from rl4llm.exact.response.paths import Path, edge_moment
+from rl4llm.exact.response.paths import Ahead, Behind, Path, edge_moment, reply_changes, reply_covariance
+from rl4llm.exact.response.shared import across_positions, check_shared
 from rl4llm.exact.results import Multiple, Unfactored
 
 
@@ -75,9 +77,11 @@ class Graph(Responses[Terms]):
             self.policies.sampler,
         )
         if setting.row_positions is None:
-            raise Unfactored("parameters are shared across positions")
-        if any(rule.structure.scope != "token" and not _is_product(rule) for rule, _ in self.rules):
+            check_shared(setting)
+        if not all(_factors(rule) for rule, _ in self.rules):
             raise Unfactored("a bounded ratio of the whole response does not factor over tokens")
+        if self.estimator.aggregation.structure.by_rows:
+            raise Unfactored("the shares depend on the episode's turns")
         own_share = self.estimator.aggregation.own_share(self.language.ending_lengths, self.language.length)
         self._even = bool((own_share == own_share[0]).all())
         self._share = Term((own_share[:1] if self._even else own_share)[None, :, None])
@@ -116,7 +120,7 @@ class Graph(Responses[Terms]):
             above = outcomes - usual[:, None, None]
             mean = dots(self.chances, above)
             return Term(np.subtract(above, mean[:, None, None], out=above)), usual + mean
-        steps, mean = surprises(self.bound.penalised, self.sampler)
+        steps, mean = reward_steps(self.bound.penalised, self.sampler)
         return Term(_ONE, paths=(Path(steps, self._luck, past=True),)), mean
 
     @cached_property
@@ -127,12 +131,14 @@ class Graph(Responses[Terms]):
         centred, mean = self._centred
         if not centred.paths:
             return mean, dots(self.chances, centred.final**2)
-        flows = passes.flows(self.language, self.sampler, self.setting.reach)
+        flows = self.language.with_chances(passes.flows(self.language, self.sampler, self.setting.reach))
         return mean, dots(flows, centred.paths[0].steps ** 2) + dots(self.chances, self._luck**2)
 
     def unit(self, sign: int) -> Terms:
         term = self._share
         for rule, tokens in self.rules:
+            if rule.structure.steps is not None:
+                continue
             if _is_product(rule):
                 term *= Term(_ONE, tilt=tokens.log_ratio)
             elif rule.structure.plain:
@@ -152,7 +158,9 @@ class Graph(Responses[Terms]):
             for each in kl.structure.on_edges(Edges(self.policies)):
                 terms.append(Term(each.constant * _ONE, each.factor, each.log_factor, each.tilt))
         for rule, tokens in self.rules:
-            if rule.structure.penalises:
+            if (steps := rule.structure.steps) is not None:
+                terms.append(Term(_ONE, paths=(Path(self.language.per_move(steps(tokens)), past=True),)))
+            elif rule.structure.penalises:
                 terms.append(Term(_ONE, _where_drawn(tokens, rule.penalty(tokens))))
         return tuple(self._share * term for term in terms) or None
 
@@ -165,7 +173,9 @@ class Graph(Responses[Terms]):
         structure = self.estimator.advantage.structure
         if structure.recursion is not None:
             along = structure.recursion(self.bound.penalised, self.bound.values)
-            if not (along.decay or along.luck):
+            if np.ndim(along.decay) and self.setting.row_positions is None:
+                raise Unfactored("parameters are shared across positions, and the discount goes by turn")
+            if not (np.any(along.decay) or along.luck):
                 return Term(_ONE, along.steps)
             return Term(_ONE, paths=(Path(along.steps, self._luck if along.luck else 0.0, lam=along.decay),))
         if structure.linear is None:
@@ -178,29 +188,41 @@ class Graph(Responses[Terms]):
             _ONE, paths=(Path(slope * centred.paths[0].steps, slope * self._luck, constant, past=True),)
         )
 
-    def _on_edges(self, term: Term, given_edge: bool = False) -> PerEdge:
-        """E[weight·1(edge)] or, if `given_edge`, E[weight | edge]."""
-        ahead = self.sampler.probs if term.tilt is None else np.exp(self.sampler.logprobs + term.tilt)
-        logs = _join(np.add, term.log_factor, term.tilt)
+    def _ahead(self, term: Term) -> Ahead:
+        return Ahead(
+            self.task, self.sampler.probs if term.tilt is None else np.exp(self.sampler.logprobs + term.tilt)
+        )
+
+    def _around(self, term: Term, given_edge: bool = False) -> tuple[Behind, Ahead, Array | float]:
+        """The weights before an edge, after it, and on it."""
+        ahead, logs = self._ahead(term), _join(np.add, term.log_factor, term.tilt)
         if given_edge:
-            behind = np.exp(self._log_arrival + (0.0 if term.tilt is None else term.tilt))
+            behind = np.exp(
+                self._log_arrival + (0.0 if term.tilt is None else self.language.per_move(term.tilt))
+            )
             here = 1.0 if logs is None else np.exp(logs)
         else:
-            behind, here = ahead, self.sampler.probs if logs is None else np.exp(self.sampler.logprobs + logs)
+            behind = ahead.weights
+            here = self.sampler.probs if logs is None else np.exp(self.sampler.logprobs + logs)
         reach = self.setting.reach if behind is self.sampler.probs else passes.forward(self.language, behind)
-        moment = here * edge_moment(self.task, behind, ahead, reach, term.final, list(term.paths))
+        return Behind(self.task, behind, reach), ahead, here
+
+    def _on_edges(self, term: Term, given_edge: bool = False) -> PerEdge:
+        """E[weight·1(edge)] or, if `given_edge`, E[weight | edge]."""
+        behind, ahead, here = self._around(term, given_edge)
+        moment = here * edge_moment(
+            self.task, behind.weights, ahead.weights, behind.reach, term.final, term.paths
+        )
         return moment if term.factor is None else moment * term.factor
 
     @cached_property
-    def _log_arrival(self) -> PerEdge:
-        """The log of the chance of having come by each edge, given the node it leads to."""
-        reach = passes.log_forward(self.language, self.sampler.logprobs)
-        logs = (
-            reach[:, : self.language.n_states, None]
-            + self.sampler.logprobs
-            - passes.on_edges(self.language, reach)
-        )
-        return np.where(np.isnan(logs), -np.inf, logs)
+    def _log_arrival(self) -> PerMove:
+        """log(the chance of having come by each move, given the node it leads to, over its branch's)."""
+        language = self.language
+        reach = passes.log_forward(language, self.sampler.logprobs)
+        leaving = language.per_move(reach[:, : language.n_states, None] + self.sampler.logprobs)
+        logs = leaving - passes.on_moves(language, reach)
+        return np.where(np.isnan(logs) | np.isinf(language.log_chances), -np.inf, logs)
 
     def mean(self, channel: Terms, weights: Array | None = None) -> Array:
         return self.current.pullback(
@@ -229,21 +251,39 @@ class Graph(Responses[Terms]):
         return self.mean(tuple(term * self._centred[0] for term in channel))
 
     def inner(self, left: Terms, right: Terms, weights: Array | None = None) -> Array:
-        return reduce(np.add, (self._inner(a, b, weights) for a in left for b in right))
+        total = reduce(np.add, (self._inner(a, b, weights) for a in left for b in right))
+        if self.setting.row_positions is None:
+            total = total + sum(across_positions(self, a, b, weights) for a in left for b in right)
+        return total
 
     def _inner(self, left: Term, right: Term, weights: Array | None) -> Array:
         term = self._weighted(left * right, weights)
         if term.plain and self.sampler is self.current and not self.by_position:
             return dots(self.setting.energy, self._per_ending(term.final))[:, None]
+        return self._summed(self._on_edges(term), left, right)
+
+    def _summed(self, moment: PerEdge, left: Term, right: Term) -> Array:
+        """Over the edges, times the inner product of what the two terms multiply."""
         overlap, push = self.current.score_norms, self.bound.state_gradient
         if push is not None and left.state and right.state:
             overlap = row_sums(push**2)[..., None]
-        elif push is not None and term.state:
+        elif push is not None and (left.state or right.state):
             overlap = push - row_sums(push * self.current.probs)[..., None]
-        per_state = row_sums(self._on_edges(term) * overlap)
-        if self.by_position:
-            return np.add.reduceat(per_state, self.language.layer_offsets[:-1], axis=1)
-        return per_state.sum(-1, keepdims=True)
+        per_state = row_sums(moment * overlap)
+        return self.setting.by_row(per_state) if self.by_position else per_state.sum(-1, keepdims=True)
+
+    def luck(self, channels: list[tuple[Terms, Array | None]]) -> Array:
+        terms = [self._weighted(term, weights) for channel, weights in channels for term in channel]
+        paths = [term.paths[0] if term.paths else Path(0 * _ONE, local=1.0) for term in terms]
+        changes = [reply_changes(self._ahead(a), a.final, path) for a, path in zip(terms, paths, strict=True)]
+        parts = []
+        for i, j in combinations_with_replacement(range(len(terms)), 2):
+            both = terms[i] * terms[j]
+            behind, ahead, here = self._around(both)
+            moment = here * reply_covariance(behind, ahead, (paths[i], paths[j]), (changes[i], changes[j]))
+            moment *= 1.0 if both.factor is None else both.factor
+            parts.append((1 + (i < j)) * self._summed(moment, terms[i], terms[j]))
+        return np.sum(parts, axis=0)
 
     def clipped(self, sign: int, weights: Array | None = None) -> Array:
         bounds = _join(
@@ -259,6 +299,10 @@ class Graph(Responses[Terms]):
 
     def shares(self, weights: Array | None = None) -> PerEdge:
         return self.token_means((self._share,), weights)
+
+
+def _factors(rule: Ratio) -> bool:
+    return rule.structure.scope == "token" or _is_product(rule) or rule.structure.steps is not None
 
 
 def _is_product(rule: Ratio) -> bool:

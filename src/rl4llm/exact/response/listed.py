@@ -28,9 +28,7 @@ class Listed(Responses[Weights]):
         self.batch = self.estimator.penalised(bound.batch(self.every))
         self._logprobs = self.every.gather(self.policies.sampler.logprobs)
         self._drawn = self.batch.mask & (self._logprobs.sum(-1, keepdims=True) > IMPOSSIBLE)
-        self._share = self._drawn * self.estimator.aggregation.own_share(
-            self.batch.lengths[..., None], language.length
-        )
+        self._share = self._drawn * self.estimator.aggregation.shares(self.batch)
 
     @property
     def rewards(self) -> Array:
@@ -84,8 +82,35 @@ class Listed(Responses[Weights]):
         return self.mean(channel, self._centred)
 
     def inner(self, left: Weights, right: Weights, weights: Array | None = None) -> Array:
-        per_position = (self._mass(weights) * response_inner(self.bound, self.every, left, right)).sum(1)
-        return per_position if self.by_position else per_position.sum(-1, keepdims=True)
+        terms = self._mass(weights) * response_inner(self.bound, self.every, left, right)
+        if not self.by_position:
+            return terms.sum(1).sum(-1, keepdims=True)
+        return self.setting.by_row(self.every.scatter(terms).sum(-1))
+
+    def luck(self, channels: list[tuple[Weights, Array | None]]) -> Array:
+        every, language = self.every, self.task.language
+        parts = [each if weights is None else each.times(weights[..., None]) for each, weights in channels]
+        tokens, states = np.broadcast_arrays(sum(p.tokens for p in parts), sum(p.states for p in parts))
+        width, moves = language.next_state.shape[2], every.moves
+
+        def forecast(values: Array, histories: Array) -> Array:
+            mass = np.bincount(histories.ravel(), self.chances.ravel())
+            columns = (
+                np.bincount(histories.ravel(), (self.chances * v).ravel()) for v in np.moveaxis(values, -1, 0)
+            )
+            return np.stack([divide(column, mass)[histories] for column in columns], axis=-1)
+
+        histories, total = every.prompts, []
+        for position in range(language.length):
+            move = np.where(every.mask[..., position], moves[..., position] % width, 0)
+            before = np.unique(histories * width + move // language.branches, return_inverse=True)[1]
+            histories = np.unique(histories * width + move, return_inverse=True)[1]
+            written = self._drawn & (np.arange(language.length) <= position)
+            change = Weights(
+                *(written * (forecast(v, histories) - forecast(v, before)) for v in (tokens, states))
+            )
+            total.append(self.inner(change, change))
+        return np.sum(total, axis=0)
 
     def clipped(self, sign: Array | int, weights: Array | None = None) -> Array:
         return (self._mass(weights) * self.estimator.clipped(self.batch, sign)).sum((1, 2))
@@ -94,7 +119,9 @@ class Listed(Responses[Weights]):
         return self.clipped(np.sign(self._advantages(slope, constant)))
 
     def token_means(self, channel: Weights, weights: Array | None = None) -> PerEdge:
-        logs = np.broadcast_to(self._logprobs.sum(-1, keepdims=True), self._drawn.shape)
+        logs = np.broadcast_to(
+            (self._logprobs.sum(-1) + self.every.log_chances)[..., None], self._drawn.shape
+        )
         # Chances relative to the likeliest response through each edge do not underflow.
         top = np.full(self.policies.current.probs.size, -np.inf)
         np.maximum.at(top, self.every.edges[self.batch.mask], logs[self.batch.mask])
