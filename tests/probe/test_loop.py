@@ -135,8 +135,28 @@ def test_an_unwritable_folder_costs_only_the_file(model, notices, tmp_path):
     assert "cannot write" in notice
 
 
-def test_several_processes_are_refused(model, notices, monkeypatch):
-    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
-    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
-    assert Probe(model).step(linear_losses(model)[1], REWARDS) is None
-    assert "several processes" in notices()[0]
+def test_rows_with_one_id_are_one_group(model):
+    _, whole = linear_losses(model)
+    halves = torch.tensor(REWARDS).view(8, 1)
+    parted = Probe(model).step(lambda i: whole(i // 2) / 2, halves, group_ids=torch.arange(8) // 2)
+    assert parted.metrics() == pytest.approx(Probe(model).step(whole, REWARDS).metrics())
+
+
+@pytest.mark.parametrize("size", [4, 7])
+def test_the_split_finds_the_variance_between_prompts(size):
+    """Two bandits with their own logits, under RLOO: a prompt's mean gradient is p(1 − p)."""
+    torch.manual_seed(0)
+    chances, prompts = torch.tensor([0.5, 0.2]), torch.randint(2, (1500,))
+    model = nn.Embedding.from_pretrained(chances.logit()[:, None], freeze=False)
+    rewards = torch.bernoulli(chances[prompts, None].expand(-1, size))
+    advantages = (rewards - rewards.mean(1, keepdim=True)) * size / (size - 1)
+
+    def group_loss(i, advantages):
+        logit = model(prompts[i])
+        return -(advantages * (rewards[i] * logit - nn.functional.softplus(logit))).mean()
+
+    m = Probe(model).step(group_loss, rewards, advantages=advantages)
+    between = ((chances * (1 - chances)) ** 2).sum().item() / 4
+    assert abs(m.grad_variance_between - between) < 3 * m.grad_variance_between_stderr < 0.4 * between
+    assert m.grad_variance_between + m.grad_variance_within == pytest.approx(m.grad_variance)
+    assert Probe(model).step(group_loss, rewards[:9], advantages=rewards[:9]).grad_variance_between is None

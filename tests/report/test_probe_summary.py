@@ -1,3 +1,6 @@
+import re
+from dataclasses import replace
+
 import pytest
 
 from rl4llm.files.probe_log import Measurement, ProbeLog
@@ -28,3 +31,19 @@ def test_the_ratio_is_of_the_last_ten_means_with_negative_estimates_kept():
 )
 def test_the_verdict(measurements, sentence):
     assert sentence in describe(ProbeLog({}, (), measurements, (), 0))[-1]
+
+
+@pytest.mark.parametrize(
+    ("between", "words"),
+    [
+        ([8.0, 9.0, 10.0], "75% of the gradient's variance is between .* rollouts about 12%. Add prompts"),
+        ([0.0, 1.2, -1.2], "0% of .* about 50%. More rollouts"),
+        ([0.0, 6.0, 12.0], "too early"),
+        ([None] * 3, "not split"),
+    ],
+)
+def test_prompts_or_rollouts(between, words):
+    rows = tuple(
+        replace(m, grad_variance_between=b) for m, b in zip(measured([1.0] * 3), between, strict=True)
+    )
+    assert re.search(words, describe(ProbeLog({}, (), rows, (), 0))[0])

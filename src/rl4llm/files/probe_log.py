@@ -35,7 +35,8 @@ class Measurement:
 
     A group's gradient is scaled so that the mean over groups is the step's gradient before
     clipping. `grad_variance` is the trace of its covariance, and `grad_squared_mean` an unbiased
-    estimate of its mean's squared norm, which is therefore sometimes negative.
+    estimate of its mean's squared norm, which is therefore sometimes negative. The variance is the sum
+    of `grad_variance_between` prompts, which can be negative too, and `grad_variance_within` one.
     """
 
     step: int
@@ -47,6 +48,10 @@ class Measurement:
     grad_variance_stderr: float | None = None
     grad_squared_mean: float | None = None
     grad_squared_mean_stderr: float | None = None
+    grad_variance_between: float | None = None
+    grad_variance_between_stderr: float | None = None
+    grad_variance_within: float | None = None
+    grad_variance_within_stderr: float | None = None
 
     @property
     def groups_needed(self) -> float | None:

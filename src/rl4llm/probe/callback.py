@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import os
-from itertools import chain
 from statistics import fmean
 from typing import Any
 
@@ -13,9 +12,11 @@ from transformers import Trainer, TrainerCallback
 
 from rl4llm.errors import UsageError
 from rl4llm.files.probe_log import Measurement, finite_or_none
-from rl4llm.probe.isolation import gradient_moments, isolated
+from rl4llm.probe.failure import AllStopError, CannotMeasureError
+from rl4llm.probe.gradients import Passes
+from rl4llm.probe.layouts import Layout, borrowed
 from rl4llm.probe.moments import GradientMoments
-from rl4llm.probe.recorder import DEFAULT_EVERY, CannotMeasureError, Recorder
+from rl4llm.probe.recorder import DEFAULT_EVERY, Recorder
 from rl4llm.probe.replay import ROW_KEY, Generation, Replay
 
 _GENERATE = "_generate_and_score_completions"
@@ -26,6 +27,8 @@ _LOSS_METHODS = {"compute_loss", "_compute_loss"}
 
 class ProbeCallback(TrainerCallback):
     """Logs the gradient's variance across groups: `trainer.add_callback(ProbeCallback(trainer))`.
+
+    Under DDP or FSDP2, add it on every rank.
 
     Args:
         trainer: A GRPOTrainer or RLOOTrainer, or a subclass of one.
@@ -48,10 +51,10 @@ class ProbeCallback(TrainerCallback):
             )
         self._trainer: Any = trainer
         run_dir = trainer.args.output_dir if run_dir is None else run_dir
-        self._recorder = Recorder(run_dir if trainer.is_world_process_zero() else None, every)
+        self._recorder = Recorder(run_dir, every)
         self._generations: list[Generation] = []
         self._unlogged: Measurement | None = None
-        self._watching = False
+        self._watching = self._generated = False
         self._generate = getattr(trainer, _GENERATE, None)
         if self._generate is not None:
             setattr(trainer, _GENERATE, self._generate_and_keep)
@@ -63,16 +66,17 @@ class ProbeCallback(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         """Record the date, device and driver, and check the set-up."""
-        if not state.is_world_process_zero:
-            self._recorder.stopped = True  # The first process says why, for all of them.
-            return
         with self._recorder.guard():
             self._recorder.start(self._trainer.model, state.global_step)
-            _check_trainer(self._trainer)
+            try:
+                _check_trainer(self._trainer)
+            except CannotMeasureError as error:
+                # Every rank has the same set-up, so each stops by itself.
+                raise AllStopError(str(error)) from None
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         """Decide whether this step's responses are kept."""
-        self._generations = []
+        self._generations, self._generated = [], False
         self._watching = self._recorder.due(state.global_step + 1)
 
     def on_substep_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -84,9 +88,12 @@ class ProbeCallback(TrainerCallback):
         """Measure, while the weights are still those that wrote the responses."""
         self.on_substep_end(args, state, control)
         generations, self._generations, self._watching = self._generations, [], False
-        if generations and not self._recorder.stopped:
-            with self._recorder.guard(), isolated(self._trainer.model):
-                self._unlogged = self._measure(state.global_step + 1, generations)
+        recorder, model = self._recorder, self._trainer.model
+        if self._generated and not recorder.stopped:
+            with recorder.guard():
+                with recorder.together(model), borrowed(model, recorder.ranks) as layout:
+                    measured = self._measure(state.global_step + 1, generations, layout)
+                self._unlogged = recorder.record(*measured)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         """Log an entry of our own. TRL's `log` would flush the averages that it is collecting."""
@@ -106,6 +113,7 @@ class ProbeCallback(TrainerCallback):
         assert self._generate is not None
         batch = self._generate(*args, **kwargs)
         if self._watching and self._trainer.model.training:
+            self._generated = True
             with self._recorder.guard():
                 ids = batch["completion_ids"]
                 batch[ROW_KEY] = torch.arange(len(ids), device=ids.device)
@@ -114,38 +122,35 @@ class ProbeCallback(TrainerCallback):
                 self._generations.append(kept)
         return batch
 
-    def _measure(self, step: int, generations: list[Generation]) -> Measurement:
-        replays = [Replay(generation) for generation in generations]
-        groups = sum(replay.groups for replay in replays)
-        tokens = sum(replay.tokens for replay in replays)
-        entropy = sum(replay.entropy_sum for replay in replays) / tokens if tokens else None
+    def _measure(
+        self, step: int, generations: list[Generation], layout: Layout
+    ) -> tuple[Measurement, GradientMoments | None, list[float] | None]:
+        replay = Replay(generations, layout)
         rewards = [g.reward for g in generations if g.reward is not None]
         measurement = Measurement(
             step,
-            groups,
+            len(replay.groups),
             reward=fmean(rewards) if rewards else None,
-            entropy=finite_or_none(entropy),
-            no_signal_share=sum(replay.groups_without_signal() for replay in replays) / groups,
+            entropy=finite_or_none(replay.entropy),
+            no_signal_share=fmean(group.without_signal for group in replay.groups),
         )
-        micro_batches = sum(len(generation.micro_batches) for generation in generations)
-        return self._recorder.record(measurement, self._moments(replays, groups, micro_batches))
-
-    def _moments(self, replays: list[Replay], groups: int, micro_batches: int) -> GradientMoments | None:
-        if groups < 2:
+        if len(replay.groups) < 2:
             self._recorder.say(
                 "a step has one group, and a variance needs two or more: raise "
                 "gradient_accumulation_steps or per_device_train_batch_size"
             )
-            return None
-        trainer = self._trainer
-        scaler = trainer.accelerator.scaler
-        return gradient_moments(
-            trainer.model,
-            chain.from_iterable(replay.group_losses() for replay in replays),
+            return measurement, None, None
+        trainer, scaler = self._trainer, self._trainer.accelerator.scaler
+        micro_batches = layout.ranks.size * sum(len(generation.micro_batches) for generation in generations)
+        passes = Passes(
+            layout,
+            len(replay.groups),
             loss_scale=1.0 if scaler is None else scaler.get_scale(),
             # From a group's share of these micro-batches to a gradient whose mean is one step's.
-            gradient_scale=groups * trainer.current_gradient_accumulation_steps / micro_batches,
+            gradient_scale=len(replay.groups) * trainer.current_gradient_accumulation_steps / micro_batches,
         )
+        moments = passes.moments(replay.group_losses())
+        return measurement, moments, passes.overlaps(replay.half_losses()) if replay.halved else None
 
 
 def _check_trainer(trainer: Any) -> None:
@@ -153,9 +158,13 @@ def _check_trainer(trainer: Any) -> None:
         raise CannotMeasureError(
             f"{type(trainer).__name__} is not a GRPOTrainer or RLOOTrainer of TRL 1.0 or later"
         )
-    if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
-        raise CannotMeasureError("DeepSpeed and FSDP hold the gradients themselves")
-    if trainer.accelerator.num_processes > 1 or trainer.args.n_gpu > 1:
-        raise CannotMeasureError("training is spread over several devices; run it on one")
+    if trainer.is_deepspeed_enabled:
+        raise CannotMeasureError("DeepSpeed holds the gradients itself; DDP and FSDP2 are supported")
+    if trainer.args.n_gpu > 1:
+        raise CannotMeasureError(
+            "one process drives several GPUs; start one for each, with accelerate launch"
+        )
+    if getattr(getattr(trainer.accelerator, "parallelism_config", None), "non_data_parallel_size", 1) > 1:
+        raise CannotMeasureError("the model or the sequences are split over ranks, and not only the batch")
     if _LOSS_METHODS & vars(trainer).keys():
         raise CannotMeasureError("the loss is patched on the trainer object; use a subclass")

@@ -3,26 +3,18 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rl4llm.probe.moments import GradientMoments
-from rl4llm.probe.recorder import CannotMeasureError
+from rl4llm.probe.failure import CannotMeasureError
 
 # Running statistics are small. Larger buffers are masks and frozen weights, too dear to copy.
 _LARGEST_COPIED_BUFFER = 2**16
-
-
-def require_one_process() -> None:
-    """A process sees only its share of each group, and a backward pass would wait for the rest."""
-    distributed = torch.distributed
-    if distributed.is_available() and distributed.is_initialized():  # noqa: SIM102
-        if distributed.get_world_size() > 1:
-            raise CannotMeasureError("training is spread over several processes; run it in one")
 
 
 @contextmanager
@@ -45,38 +37,13 @@ def isolated(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def gradient_moments(
-    model: nn.Module,
-    groups: Iterable[Iterable[Tensor]],
-    *,
-    loss_scale: float = 1.0,
-    gradient_scale: float = 1.0,
-    retain_graph: bool = False,
-) -> GradientMoments:
-    """The moments of the groups' gradients, each group given as losses that add up to its own.
-
-    Losses are multiplied by `loss_scale` only while they pass through the model, so that float16
-    neither overflows nor underflows. The passes use `backward`, with the training gradient set
-    aside, because `autograd.grad` cannot see the parameters inside a reentrant checkpoint.
-    """
-    parameters = [p for p in model.parameters() if p.requires_grad]
-    if not parameters:
-        raise CannotMeasureError("the model has no trainable parameters")
-    moments = GradientMoments(parameters)
-    with _gradients_set_aside(parameters):
-        for losses in groups:
-            for loss in losses:
-                _backward(loss * loss_scale, parameters, retain_graph)
-                del loss  # A retained graph must not outlive its turn.
-            moments.add([p.grad for p in parameters], gradient_scale / loss_scale)
-            for parameter in parameters:
-                parameter.grad = None
-    return moments
-
-
 @contextmanager
-def _gradients_set_aside(tensors: Sequence[Tensor]) -> Iterator[None]:
-    if any(t._backward_hooks or t._post_accumulate_grad_hooks for t in tensors):
+def gradients_set_aside(tensors: Sequence[Tensor]) -> Iterator[None]:
+    """The tensors have no gradient inside the block, and their own again after it."""
+    # FSDP2 hooks a frozen embedding's output, which is a leaf when it is made to require a gradient.
+    if any(
+        t._post_accumulate_grad_hooks or (isinstance(t, nn.Parameter) and t._backward_hooks) for t in tensors
+    ):
         raise CannotMeasureError(
             "the parameters have gradient hooks (an optimizer that steps during backward, say), "
             "which extra backward passes would fire"
@@ -91,16 +58,12 @@ def _gradients_set_aside(tensors: Sequence[Tensor]) -> Iterator[None]:
             tensor.grad = gradient
 
 
-def _backward(loss: Tensor, parameters: Sequence[Tensor], retain_graph: bool) -> None:
-    """Add to the parameters' gradients, and to no other: the loss may also train a critic."""
-    if loss.requires_grad:
-        own = {id(parameter) for parameter in parameters}
-        with _gradients_set_aside([leaf for leaf in graph_leaves(loss) if id(leaf) not in own]):
-            torch.autograd.backward(loss, retain_graph=retain_graph)
-
-
 def graph_leaves(loss: Tensor) -> list[Tensor]:
     """The tensors that a backward pass from `loss` would give a gradient to."""
+    return [node.variable for node in graph_nodes(loss) if hasattr(node, "variable")]
+
+
+def graph_nodes(loss: Tensor) -> set[Any]:
     pending = [] if loss.grad_fn is None else [loss.grad_fn]
     seen = set(pending)
     while pending:
@@ -108,4 +71,4 @@ def graph_leaves(loss: Tensor) -> list[Tensor]:
             if node is not None and node not in seen:
                 seen.add(node)
                 pending.append(node)
-    return [node.variable for node in seen if hasattr(node, "variable")]
+    return seen

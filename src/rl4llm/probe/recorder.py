@@ -2,32 +2,28 @@
 
 from __future__ import annotations
 
-import logging
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
-from rl4llm.errors import Rl4llmError, whole
+from rl4llm.errors import whole
 from rl4llm.files.probe_log import Measurement, Progress, append_record, finite_or_none
 from rl4llm.probe.environment import describe_environment
+from rl4llm.probe.failure import AllStopError, CannotMeasureError, cause_of, logger
 from rl4llm.probe.moments import GradientMoments
+from rl4llm.probe.ranks import Ranks
 
-# A measurement costs about as much as a step's own forward and backward passes.
+# A measurement costs up to twice a step's own forward and backward passes.
 DEFAULT_EVERY = 50
-
-_logger = logging.getLogger("rl4llm.probe")
-
-
-class CannotMeasureError(Rl4llmError):
-    """A set-up in which the probe's figures would be wrong. It never reaches the training loop."""
 
 
 class Recorder:
-    """The schedule, the log file and the notices of one run."""
+    """The schedule, the log file and the notices of one run. Only the first rank writes and speaks."""
 
     def __init__(self, run_dir: str | os.PathLike[str] | None, every: int) -> None:
         self.measurements: list[Measurement] = []
@@ -36,13 +32,18 @@ class Recorder:
         self._every = whole("every", every, 1)
         self._next_step = 0
         self._said: set[str] = set()
+        self._unshared: str | None = None
+        self.ranks = Ranks()
 
     def start(self, model: nn.Module, steps_done: int) -> None:
         """Open a run, or resume one after `steps_done` steps."""
         self.measurements = [m for m in self.measurements if m.step <= steps_done]
         self._next_step = 0
-        self.stopped = False
-        self._write("start", {"step": steps_done, "environment": describe_environment(model)})
+        self.stopped, self._unshared = False, None
+        self.ranks = Ranks(f"every {self._every} from {steps_done}")
+        if self.ranks.rank == 0:
+            ranks = {"ranks": str(self.ranks.size)} if self.ranks.size > 1 else {}
+            self._write("start", {"step": steps_done, "environment": describe_environment(model) | ranks})
 
     def due(self, step: int) -> bool:
         """True at the first step, and from each multiple of `every` until a step is measured."""
@@ -54,49 +55,64 @@ class Recorder:
         if any(value is not None for value in kept.values()):
             self._write("progress", asdict(Progress(step, **kept)))
 
-    def record(self, measurement: Measurement, moments: GradientMoments | None) -> Measurement:
+    def record(
+        self, measurement: Measurement, moments: GradientMoments | None, overlaps: Sequence[float] | None
+    ) -> Measurement:
         """Complete a measurement with the gradient's figures, where they mean something."""
+        self._next_step = (measurement.step // self._every + 1) * self._every
         if moments is not None and not moments.finite:
             self.say("a gradient was not finite; such steps are logged without gradient figures")
         elif moments is not None:
             variance, variance_stderr = moments.variance()
             squared_mean, squared_mean_stderr = moments.squared_mean()
+            split: dict[str, Any] = {}
+            if overlaps is not None and None not in map(finite_or_none, overlaps):
+                split = moments.split(overlaps)
             measurement = replace(
                 measurement,
                 grad_variance=variance,
                 grad_variance_stderr=variance_stderr,
                 grad_squared_mean=squared_mean,
                 grad_squared_mean_stderr=squared_mean_stderr,
+                **split,
             )
         self.measurements.append(measurement)
-        self._next_step = (measurement.step // self._every + 1) * self._every
         record = asdict(measurement) | {"groups_needed": measurement.groups_needed}
         self._write("measurement", record)
         return measurement
 
     def say(self, text: str) -> None:
         """Tell the user once. This is logging, since a warning can be set to raise."""
-        if text not in self._said:
+        if text not in self._said and self.ranks.rank == 0:
             self._said.add(text)
-            _logger.warning("rl4llm probe: %s", text)
+            logger.warning("rl4llm probe: %s", text)
             self._write("notice", {"text": text})
 
     @contextmanager
     def guard(self) -> Iterator[None]:
-        """Turn any failure into one notice and an end to measuring, so that training goes on."""
+        """Turn any failure into one notice and an end to measuring, so that training goes on.
+
+        A rank that stopped alone would leave the others waiting, so it tells them at the next `together`.
+        """
         try:
             yield
         except Exception as error:
-            cause = str(error).strip().partition("\n")[0]
-            if not isinstance(error, CannotMeasureError):
-                cause = f"{type(error).__name__}: {cause}"
-                _logger.debug("the probe's failure in full", exc_info=True)
-            if not self.stopped:
+            if self.ranks.size > 1 and not isinstance(error, AllStopError):
+                self._unshared = self._unshared or cause_of(error)
+            elif not self.stopped:
                 self.stopped = True
-                self.say(f"not measuring, and training goes on: {cause}")
+                self.say(f"not measuring, and training goes on: {cause_of(error)}")
+
+    @contextmanager
+    def together(self, model: nn.Module) -> Iterator[None]:
+        """Inside `guard`, a block that every rank enters."""
+        with self.ranks.together(model):
+            if self._unshared is not None:
+                raise CannotMeasureError(self._unshared)
+            yield
 
     def _write(self, kind: str, record: Mapping[str, object]) -> None:
-        if self._run_dir is None:
+        if self._run_dir is None or self.ranks.rank:
             return
         try:
             append_record(self._run_dir, kind, record)

@@ -66,8 +66,35 @@ def describe(log: ProbeLog) -> list[str]:
 
 
 def gradient_sentences(log: ProbeLog) -> list[str]:
-    """Signal against noise, over the latest measurements."""
-    return [_signal(pool(log.measurements))]
+    """Where the noise comes from, and signal against noise, over the latest measurements."""
+    return [*_split(log.measurements), _signal(pool(log.measurements))]
+
+
+def _split(measurements: tuple[Measurement, ...]) -> list[str]:
+    """The share of the variance that is between prompts, as a ratio of means over the latest measurements."""
+    rows = [(m.grad_variance_between, m.grad_variance) for m in measurements]
+    pairs = [(part, whole) for part, whole in rows if part is not None and whole is not None][-POOLED:]
+    if not pairs and pool(measurements):
+        return [
+            "The variance is not split between and within prompts. That needs groups of four or more with "
+            "their mean as the baseline and, in your own loop, `advantages`."
+        ]
+    if len(pairs) < 3 or (total := fmean(whole for _, whole in pairs)) <= 0:
+        return []
+    share = fmean(part for part, _ in pairs) / total
+    error = stdev(part - share * whole for part, whole in pairs) / total / len(pairs) ** 0.5
+    margin = stdtrit(len(pairs) - 1, 0.975) * error
+    low, share, high = (min(max(each, 0), 1) for each in (share - margin, share, share + margin))
+    advice = "It is too early to say whether rollouts can stand in for prompts."
+    if high < 0.5:
+        advice = "More rollouts a prompt would help nearly as much as more prompts."
+    elif low > 0.5:
+        advice = "Add prompts, not rollouts."
+    return [
+        f"{share:.0%} of the gradient's variance is between prompts (95% interval {low:.0%} to {high:.0%}), "
+        "and the rest within one. Twice the prompts would take 50% off a step's noise, and twice the "
+        f"rollouts about {(1 - share) / 2:.0%}. {advice}"
+    ]
 
 
 def _mean(values: list[float]) -> tuple[float, float | None]:
