@@ -1,5 +1,9 @@
 """Runs whose truth is known, for calibrating `rl4llm diagnose`."""
 
+import json
+from collections.abc import Iterable
+from pathlib import Path
+
 import numpy as np
 from scipy.signal import lfilter
 
@@ -31,3 +35,20 @@ def healthy_run(rng: np.random.Generator, count: int) -> dict[str, np.ndarray | 
         "loss": noise(0.02),
         "eval_reward": [None if step % 10 else float(score) for step, score in enumerate(scores, 1)],
     }
+
+
+# How pass rates may spread over `count` prompts.
+SPREADS = {
+    "beta": lambda rng, count: rng.beta(0.6, 0.9, count),
+    "unsolvable": lambda rng, count: np.where(rng.random(count) < 0.3, 0, rng.beta(4, 3, count)),
+    "two kinds": lambda rng, count: rng.choice([0.05, 0.7], count),
+    "all alike": lambda rng, count: np.full(count, 0.2),
+}
+
+
+def history(path: Path, **curves: Iterable[float | None]) -> Path:
+    """Write a trainer state with these curves from step 1. None leaves a figure out of its step."""
+    rows = [dict(zip(curves, row, strict=True)) for row in zip(*curves.values(), strict=True)]
+    logged = [{key: float(value) for key, value in row.items() if value is not None} for row in rows]
+    path.write_text(json.dumps({"log_history": [row | {"step": at} for at, row in enumerate(logged, 1)]}))
+    return path

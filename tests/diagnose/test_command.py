@@ -7,9 +7,8 @@ from html.parser import HTMLParser
 import numpy as np
 import pytest
 
-from benchmarks.made_up_runs import healthy_run
+from benchmarks.made_up_runs import healthy_run, history
 from rl4llm.diagnose import diagnose
-from tests.diagnose.writers import history
 
 HOSTILE = "<script>alert(1)</script><img src=x>$\\oops$\x1b[2J"
 

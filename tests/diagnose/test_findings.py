@@ -3,11 +3,10 @@
 import numpy as np
 import pytest
 
-from benchmarks.made_up_runs import correlated_noise, healthy_run
+from benchmarks.made_up_runs import correlated_noise, healthy_run, history
 from rl4llm.diagnose import diagnose, falls
 from rl4llm.diagnose.checks import CHECKS
 from rl4llm.diagnose.trend import change
-from tests.diagnose.writers import history
 
 STEPS = np.arange(1, 301)
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from scipy.stats import binom
 
+from benchmarks.made_up_runs import SPREADS
 from rl4llm.diagnose import diagnose
 from rl4llm.diagnose.advantages import name_formula
 from rl4llm.diagnose.pass_rates import RATES, Spread, update
@@ -16,14 +17,6 @@ def tied(rewards):
 
 def draw(rates, size, seed=0):
     return 1.0 * (np.random.default_rng(seed).random((len(rates), size)) < rates[:, None])
-
-
-SPREADS = {
-    "beta": lambda rng, n: rng.beta(0.6, 0.9, n),
-    "unsolvable": lambda rng, n: np.where(rng.random(n) < 0.3, 0, rng.beta(4, 3, n)),
-    "two kinds": lambda rng, n: rng.choice([0.05, 0.7], n),
-    "all alike": lambda rng, n: np.full(n, 0.2),
-}
 
 
 @pytest.mark.parametrize("spread", SPREADS)

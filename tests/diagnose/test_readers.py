@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 
-from benchmarks.made_up_runs import healthy_run
+from benchmarks.made_up_runs import healthy_run, history
 from rl4llm.diagnose import diagnose
 from rl4llm.diagnose.readers import readers
 from rl4llm.errors import UsageError
@@ -124,6 +124,7 @@ def test_lines_without_a_bar_are_numbered_and_nothing_is_evaluated(tmp_path):
     "text",
     [
         "step,reward,completion_length\n1,0.5,1200\n2,,\n3,0.25,1300.5\n",
+        "Step\tTraining Loss\treward\tcompletions / mean_length\n1\t0.0\t0.5\t1200\n3\t0.0\t0.25\t1300.5\n",
         "sep=;\nMy run\n\nStep;Reward;Completion_Length\n1;0,5;1.200\n\n3;0,25;1.300,5\n;;\n",
         'step,reward,completion_length\n3,"0,25","1300,5"\n1,"0,5",1200\n',
         'step\treward\tcompletion_length\n1\t50%\t1,200\n2\tN/A\t\n3\t0.25\t"1,300.5"',
@@ -232,7 +233,7 @@ def test_it_needs_no_heavy_library_and_names_the_extra_for_one(tmp_path):
         [str(at // 4) for at in range(200)],
         np.random.default_rng(0).integers(0, 2, 200),
     )
-    paths.append(writers.history(tmp_path / "all.json", **healthy_run(np.random.default_rng(0), 100)))
+    paths.append(history(tmp_path / "all.json", **healthy_run(np.random.default_rng(0), 100)))
     command = [
         sys.executable,
         "-c",

@@ -118,9 +118,10 @@ def trl_completions(folder, rows):
     ][-1]
 
 
-def history(path, **curves):
-    """A trainer state with these curves, for tests that are not about the format."""
-    rows = [dict(zip(curves, row, strict=True)) for row in zip(*map(list, curves.values()), strict=True)]
-    rows = [{key: float(v) for key, v in row.items() if v is not None} for row in rows]
-    path.write_text(json.dumps({"log_history": [row | {"step": at} for at, row in enumerate(rows, 1)]}))
+def wandb_table(folder, rows):
+    for at, (step, row) in enumerate(rows.items()):
+        offsets = zip("aabb", [0.5, -0.5, 0, 0], strict=True)
+        data = [[str(step), prompt, f"answer {step}", row["reward"] + offset] for prompt, offset in offsets]
+        path = folder / f"completions_{at}_5e1f.table.json"
+        path.write_text(json.dumps({"columns": ["step", "prompt", "completion", "reward"], "data": data}))
     return path

@@ -14,6 +14,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
+from rl4llm.core.progress import working
 from rl4llm.diagnose.keys import EVALUATION
 from rl4llm.diagnose.readers import Reader, head_of, readers
 from rl4llm.diagnose.table import RunLog
@@ -128,13 +129,21 @@ def _pieces(path: Path, problems: list[str]) -> Iterator[_Piece]:
             continue
         if reader := next((reader for reader in readers() if reader.recognises(head)), None):
             sorted_out[reader, file.parent].append(file)
-    for (reader, folder), files in sorted_out.items():
-        try:
-            yield from [_Piece(reader, folder, log) for log in reader.read(files)]
-        except UsageError as error:
-            if not path.is_dir():
-                raise
-            problems.append(str(error))
+    sizes = {file: file.stat().st_size for files in sorted_out.values() for file in files}
+    with working(f"reading {path.name}", sum(sizes.values())) as advance:
+
+        def counted(files: list[Path]) -> Iterator[Path]:
+            for file in files:
+                yield file
+                advance(sizes[file])
+
+        for (reader, folder), files in sorted_out.items():
+            try:
+                yield from [_Piece(reader, folder, log) for log in reader.read(counted(files))]
+            except UsageError as error:
+                if not path.is_dir():
+                    raise
+                problems.append(str(error))
 
 
 def _files(root: Path) -> list[Path]:

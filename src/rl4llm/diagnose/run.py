@@ -17,7 +17,7 @@ from rl4llm.diagnose.responses import means_by_step
 from rl4llm.diagnose.table import RunLog
 from rl4llm.diagnose.verdict import difference, reward_trend, verdict
 from rl4llm.errors import UsageError, whole
-from rl4llm.estimators.lookup import estimator
+from rl4llm.estimators.resolver import estimator
 from rl4llm.report.diagnosis import views
 from rl4llm.report.diagnosis.results import Difference, RunDiagnosis
 from rl4llm.report.summary import data_frame

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import json
 import pkgutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -41,7 +41,7 @@ class Reader:
     description: str
     order: int
     recognises: Callable[[Head], bool]
-    read: Callable[[Sequence[Path]], Iterator[RunLog]]
+    read: Callable[[Iterable[Path]], Iterator[RunLog]]
 
 
 @cache
@@ -50,7 +50,7 @@ def readers() -> tuple[Reader, ...]:
     return tuple(sorted((module.READER for module in modules), key=lambda reader: reader.order))
 
 
-def each_file(read: Callable[[Path], RunLog]) -> Callable[[Sequence[Path]], Iterator[RunLog]]:
+def each_file(read: Callable[[Path], RunLog]) -> Callable[[Iterable[Path]], Iterator[RunLog]]:
     """A `Reader.read` for a format in which a file stands alone."""
     return lambda paths: map(read, paths)
 

@@ -1,7 +1,7 @@
 """TRL's `completions/completions_<step>.parquet`."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ def _recognises(head: Head) -> bool:
     return head.data.startswith(b"PAR1")
 
 
-def _read(paths: Sequence[Path]) -> Iterator[RunLog]:
+def _read(paths: Iterable[Path]) -> Iterator[RunLog]:
     log = RunLog()
     yield fill(log, (row for path in paths for row in _rows(path, log)))
 

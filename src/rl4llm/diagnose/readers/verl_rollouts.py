@@ -1,7 +1,7 @@
 """verl's rollout dumps: `<step>.jsonl`, with one response a line."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ def _recognises(head: Head) -> bool:
     return all(re.search(rf'[{{,]\s*"{key}"\s*:', head.text) for key in ("input", "output", "score"))
 
 
-def _read(paths: Sequence[Path]) -> Iterator[RunLog]:
+def _read(paths: Iterable[Path]) -> Iterator[RunLog]:
     log, columns = RunLog(), Columns()
     for path in paths:
         named_step = as_step(path.stem) or 0

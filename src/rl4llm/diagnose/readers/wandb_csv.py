@@ -3,7 +3,7 @@
 import csv
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 
@@ -44,7 +44,7 @@ def _recognises(head: Head) -> bool:
     return "\0" not in head.text[:1000] and _header(head.text.splitlines()) is not None
 
 
-def _read(paths: Sequence[Path]) -> Iterator[RunLog]:
+def _read(paths: Iterable[Path]) -> Iterator[RunLog]:
     for path in paths:
         with open_text(path) as file:
             skipped, separator = _header(file) or (0, ",")
