@@ -19,6 +19,7 @@ from rl4llm.metrics import prefix_values, true_gradient
 from rl4llm.tasks.catalogue import make_task
 from rl4llm.tasks.custom import custom_task
 from rl4llm.tasks.finite_state import finite_state_task
+from rl4llm.tasks.model import model_task
 from rl4llm.tasks.multi_turn import multi_turn_task
 from rl4llm.toy_language import default_testbed, eos_testbed
 
@@ -42,6 +43,7 @@ __all__ = [
     "kl_penalties",
     "make_task",
     "metrics",
+    "model_task",
     "moments",
     "multi_turn_task",
     "optimal_logprobs",

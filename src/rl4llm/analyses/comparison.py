@@ -2,26 +2,31 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from rl4llm.analyses.beside import as_table
 from rl4llm.analyses.positions import positions_in
 from rl4llm.analyses.staleness import stale_policies
 from rl4llm.core.arrays import Array, dots
+from rl4llm.core.network import NetworkPolicy
 from rl4llm.core.optimum import optimal_policy
 from rl4llm.core.options import known_keywords
 from rl4llm.core.policy import Policies, Policy
+from rl4llm.core.progress import working
+from rl4llm.core.sampler import Sampler
 from rl4llm.core.task import Task
 from rl4llm.errors import UsageError
 from rl4llm.estimators import resolver
+from rl4llm.estimators.bound import Bound
 from rl4llm.estimators.catalogue import BASIC, CATALOGUE
 from rl4llm.estimators.estimator import Estimator
 from rl4llm.estimators.resolver import PIECES, EstimatorLike
 from rl4llm.exact.engine import measure, sample_blocks
-from rl4llm.exact.figures import HEADLINE, Figures, Truth, figures
+from rl4llm.exact.figures import COST, HEADLINE, Figures, Truth, figures
 from rl4llm.exact.response.base import Setting
 from rl4llm.exact.results import NoRoute
 from rl4llm.metrics import expected_reward
@@ -57,25 +62,32 @@ class Row:
     clipped: float | None = None
     kept: float | None = None
     transfer: float | None = None
+    precision: str | None = None
+    parameters: int | None = None
+    fit_kl: float | None = None
+    table: Mapping[str, Any] | None = None
     sampled: Mapping[str, Any] | None = None
     positions: Mapping[str, Sequence[float]] | None = None
+    rollouts: float | None = None
+    useful_snr_per_rollout: float | None = None
+    rounding: float | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """The row of `--json`. Keys that do not apply are left out."""
         row = {each.name: getattr(self, each.name) for each in fields(self)}
         if self.groups_per_batch == math.inf:
             row["groups_per_batch"] = "inf"
-        return {key: value for key, value in row.items() if value is not None or key in HEADLINE}
+        return {key: value for key, value in row.items() if value is not None or key in (*HEADLINE, *COST)}
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Comparison:
     """The rows, in the order estimator, group size, prompt, with what they were computed from."""
 
     rows: tuple[Row, ...]
-    task: Task = field(repr=False)
-    policies: Policies = field(repr=False)
-    estimators: tuple[Estimator, ...] = field(repr=False)
+    task: Task
+    policies: Policies
+    estimators: tuple[Estimator, ...]
     conditions: str = ""
     left_out: tuple[str, ...] = ()
 
@@ -88,6 +100,29 @@ class Comparison:
             f"this comparison has no row for {estimator!r} on prompt {prompt!r} at that group size"
         )
 
+    def __repr__(self) -> str:
+        from rl4llm.report.comparison import summarised
+
+        return str(summarised(self))
+
+    def _repr_html_(self) -> str:
+        from rl4llm.report.comparison import summarised
+
+        return summarised(self).html()
+
+    def to_pandas(self) -> Any:
+        """The rows as a pandas.DataFrame, with the columns of the CSV file."""
+        from rl4llm.report.comparison import flat_rows
+        from rl4llm.report.summary import data_frame
+
+        return data_frame(flat_rows(self))
+
+    def figure(self) -> Any:
+        """A matplotlib figure of each estimator's useful SNR, scale and cosine."""
+        from rl4llm.report.comparison_figure import comparison_figure
+
+        return comparison_figure(self)
+
 
 @known_keywords(PIECES)
 def compare(
@@ -99,6 +134,8 @@ def compare(
     staleness: int = 0,
     temperature: float = 1.0,
     top_k: int | None = None,
+    sampler_noise: float = 0.0,
+    sampler_seed: int = 0,
     samples: int | None = None,
     seed: int = 0,
     by_position: bool = False,
@@ -108,11 +145,12 @@ def compare(
     """Each estimator's bias and noise on each prompt of a task: exact wherever a route exists.
 
     Args:
-        estimators: names, `file.py:function`, functions or estimators. None at all gives the basic nine,
-            and "all" the catalogue.
+        estimators: names, `file.py:function`, functions, torch losses, trainers or estimators. None at all
+            gives the basic nine, and "all" the catalogue.
         at: "reference", "optimal:BETA", a saved run, a policy or its logits.
         staleness: samples come from `at`, and the loss is taken this many updates later.
         temperature, top_k: the sampler's.
+        sampler_noise, sampler_seed: the deviation and the seed of a fixed error in the sampler's logits.
         samples: also measure by drawing this many groups per prompt.
         by_position: add `positions` to the rows of each estimator that has an exact route.
         settings: options for the estimators or functions that have them, as `--set` passes.
@@ -121,25 +159,36 @@ def compare(
     sizes = list(dict.fromkeys(np.ravel(np.asarray(group_size, dtype=object)).tolist()))
     chosen, cells, left_out = _plan(estimators, sizes, settings, pieces)
     task = make_task(task)
-    policies = stale_policies(
-        task, policy_at(task, at), updates=staleness, temperature=temperature, top_k=top_k
-    )
+    if by_position:
+        _check_positions(task)
+    sampling = {
+        "temperature": temperature,
+        "top_k": top_k,
+        "sampler_noise": sampler_noise,
+        "sampler_seed": sampler_seed,
+    }
+    policies = stale_policies(task, policy_at(task, at), updates=staleness, **sampling)  # type: ignore[arg-type]
     setting = Setting(task, policies)
-    _check_meaning(chosen, pieces, policies)
-    sample_blocks(setting, max(sizes), samples)
+    _check_meaning(pieces, policies)
+    for estimator, size in cells if samples is not None else ():
+        sample_blocks(Bound(estimator, task, policies), size, samples)
     rates = _pass_rates(setting)
     pass_rates = np.append(rates, task.prompt_weights @ rates)
     truth, rows = Truth(setting), []
-    for estimator, size in cells:
-        if (truth.beta, truth.entropy_bonus) != (estimator.beta, estimator.entropy_bonus):
-            truth = Truth(setting, estimator.beta, estimator.entropy_bonus)
-        found = _rows(truth, estimator, size, pass_rates, samples, seed)
-        try:
-            rows += _with_positions(found, setting, estimator, size) if by_position else found
-        except NoRoute as reason:
-            rows += found
-            left_out += (str(reason),)
-    conditions = _conditions(at, staleness, temperature, top_k)
+    with working("estimators", len(cells)) as advance:
+        for estimator, size in cells:
+            if (truth.beta, truth.entropy_bonus) != (estimator.beta, estimator.entropy_bonus):
+                truth = Truth(setting, estimator.beta, estimator.entropy_bonus)
+            found = _rows(truth, estimator, size, pass_rates, samples, seed)
+            try:
+                rows += _with_positions(found, setting, estimator, size) if by_position else found
+            except NoRoute as reason:
+                rows += found
+                left_out += (str(reason),)
+            advance()
+    if isinstance(policies.current, NetworkPolicy):
+        rows = _beside_a_table(rows, setting, cells, pass_rates, samples, seed)
+    conditions = _conditions(at, staleness, Sampler(temperature, top_k, sampler_noise))
     return Comparison(tuple(rows), task, policies, tuple(chosen), conditions, left_out)
 
 
@@ -175,11 +224,11 @@ def _plan(
     return chosen, cells, tuple(dict.fromkeys(left_out))
 
 
-def _check_meaning(chosen: list[Estimator], pieces: Mapping[str, Any], policies: Policies) -> None:
+def _check_meaning(pieces: Mapping[str, Any], policies: Policies) -> None:
     if pieces.get("correction") not in (None, "none") and policies.old is policies.sampler:
         raise UsageError(
             "--correction weighs the old policy against the sampler, and here they are the same: "
-            "add --temperature or --top-k, or use --ratio for stale samples"
+            "add --temperature, --top-k or --sampler-noise, or use --ratio for stale samples"
         )
 
 
@@ -209,26 +258,22 @@ def policy_at(task: Task, at: str | Path | Policy | Array | None) -> Policy:
     return saved_policy(at, task)
 
 
-def _conditions(at: object, staleness: int, temperature: float, top_k: int | None) -> str:
+def _conditions(at: object, staleness: int, sampler: Sampler) -> str:
     parts = ["at the reference policy" if at is None or str(at) == "reference" else "at the given policy"]
     if isinstance(at, str | Path) and at != "reference":
         parts = [f"at {at}"]
     if staleness:
         parts.append(f"samples {staleness} update{'s' * (staleness > 1)} old")
-    if temperature != 1:
-        parts.append(f"sampled at temperature {temperature:g}")
-    if top_k is not None:
-        parts.append(f"sampled with top-k {top_k}")
-    return ", ".join(parts)
+    return ", ".join([*parts, *sampler.conditions])
 
 
 def _rows(
     truth: Truth, estimator: Estimator, size: int, pass_rates: Array, samples: int | None, seed: int
 ) -> list[Row]:
     moments = measure(truth.setting, estimator, size, "auto", samples, seed)
-    found, check = figures(truth, moments), None
+    found, check = figures(truth, moments, size), None
     if samples is not None and moments.exact:
-        check = figures(truth, measure(truth.setting, estimator, size, "sampled", samples, seed))
+        check = figures(truth, measure(truth.setting, estimator, size, "sampled", samples, seed), size)
     rows = []
     for index, prompt in enumerate([*range(len(pass_rates) - 1), "all"]):
         beside = None
@@ -250,6 +295,8 @@ def _rows(
                 why_sampled=moments.why,
                 groups_per_batch=estimator.groups_per_batch if estimator.spans_batch else None,
                 sampled=beside,
+                precision=None if moments.precision == "float64" else moments.precision,
+                rounding=None if found.rounding is None else found.rounding.item(index),
                 **_at(found.values, index, found.values),
                 **_sampling(found, index, found.values),
             )
@@ -257,10 +304,50 @@ def _rows(
     return rows
 
 
+def _beside_a_table(
+    rows: list[Row],
+    setting: Setting,
+    cells: list[tuple[Estimator, int]],
+    pass_rates: Array,
+    samples: int | None,
+    seed: int,
+) -> list[Row]:
+    """A network's rows with what it is, and with the figures of a table that has the same distribution."""
+    assert isinstance(setting.policies.current, NetworkPolicy)
+    about, table = setting.policies.current.about, as_table(setting)
+    twins = [
+        row.to_dict()
+        for estimator, size in cells
+        for row in _rows(
+            Truth(table, estimator.beta, estimator.entropy_bonus), estimator, size, pass_rates, samples, seed
+        )
+    ]
+    own = {"parameters": about.parameters, "fit_kl": about.fit_kl}
+    same = ("estimator", "prompt", "group_size", "pass_rate", "groups_per_batch", "sampled")
+    return [
+        replace(
+            row,
+            **own,
+            precision=row.precision or about.precision,
+            table={key: value for key, value in twin.items() if key not in same},
+        )
+        for row, twin in zip(rows, twins, strict=True)
+    ]
+
+
+def _check_positions(task: Task) -> None:
+    """Refuse before the work what would be refused for every estimator."""
+    if Setting(task, Policies.fresh(task.reference, task.reference)).row_positions is None:
+        raise UsageError(f"the parameters of {task.name} belong to no one position: leave out --by-position")
+    if task.reference.shares_prompts:
+        raise UsageError(
+            "positions do not add up over prompts that share parameters: leave out --by-position, "
+            "or call rl4llm.by_position for each prompt's"
+        )
+
+
 def _with_positions(rows: list[Row], setting: Setting, estimator: Estimator, size: int) -> list[Row]:
     task, arrays = setting.task, vars(positions_in(setting, estimator, size))
-    if setting.policies.current.shares_prompts:
-        raise NoRoute("positions do not add up over prompts that share parameters: use rl4llm.by_position")
     return [
         replace(row, positions={name: (weights @ values).tolist() for name, values in arrays.items()})
         for row, weights in zip(rows, [*np.eye(task.n_prompts), task.prompt_weights**2], strict=True)

@@ -6,6 +6,7 @@ the spelling says, what the command was given, what the estimator already has, a
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, TypeAlias
 
 from rl4llm.core.spelling import call, canonical, parse_call
@@ -19,6 +20,8 @@ from rl4llm.estimators.inputs import INPUTS, parameters_of
 from rl4llm.estimators.kl import KL, kl_term
 from rl4llm.estimators.ratios import ratio_rule
 from rl4llm.estimators.ratios.base import NO_RATIO
+from rl4llm.losses import recipes as losses
+from rl4llm.losses.trainers import trainer_names
 
 EstimatorLike: TypeAlias = str | Estimator | Callable[..., Any]
 
@@ -89,7 +92,7 @@ def estimator(spec: EstimatorLike, /, **options: Any) -> Estimator:
     show in place of its name, or any of: aggregation, ratio, correction, kl, beta, entropy_bonus, dynamic,
     groups_per_batch and, for a torch loss, advantage. Options written in the spelling win over these.
     """
-    return resolve(spec).with_options(options).build({}, {})
+    return resolve(spec, options).with_options(options).build({}, {})
 
 
 def estimators(
@@ -99,7 +102,7 @@ def estimators(
     with_kl: bool = False,
 ) -> list[Estimator]:
     """Several estimators. Each of `settings` and `pieces` goes to those that have such an option."""
-    recipes = distinctly_named([resolve(spec) for spec in specs])
+    recipes = distinctly_named([resolve(spec, settings) for spec in specs])
     pieces = {key: value for key, value in (pieces or {}).items() if value is not None}
     return [
         each.build(own, pieces, with_kl)
@@ -133,19 +136,35 @@ def no_effect(option: str, names: Sequence[str]) -> UsageError:
     )
 
 
-def resolve(spec: EstimatorLike, others: Iterable[str] = ()) -> Recipe:
-    """`others` are further names that the caller knows, for the message if there is no such estimator."""
+def resolve(
+    spec: EstimatorLike, settings: Mapping[str, Any] | None = None, others: Iterable[str] = ()
+) -> Recipe:
+    """The recipe for a spelling, a function or an estimator.
+
+    Args:
+        settings: those that it may be given, since a function is tried out with them.
+        others: further names that the caller knows, for the message if there is no such estimator.
+    """
+    settings = dict(settings or {})
     if not isinstance(spec, str):
         return _of_object(
-            spec, getattr(spec, "name" if isinstance(spec, Estimator) else "__name__", repr(spec)), {}
+            spec, getattr(spec, "name" if isinstance(spec, Estimator) else "__name__", repr(spec)), settings
         )
     name, spelled = parse_call(spec)
     key = ALIASES.get(canonical(name), canonical(name))
     if names_a_file(name):
-        found = _of_object(load_object(name), spec, spelled)
+        found = _of_object(_loaded(name), spec, settings | spelled)
     elif key in CATALOGUE:
         entry = CATALOGUE[key]
         found = Recipe(spec, lambda own: call(key, entry.build, own), frozenset(entry.options))
+    elif key in trainer_names():
+        found = Recipe(
+            spec,
+            partial(losses.of_trainer, key, spec),
+            frozenset({"beta", "separable"}),
+            _SHARED,
+            open_ended=True,
+        )
     else:
         hint = "`rl4llm list` shows all; your own is given as file.py:function."
         known = [*others, *CATALOGUE]
@@ -153,12 +172,25 @@ def resolve(spec: EstimatorLike, others: Iterable[str] = ()) -> Recipe:
     return found.with_options(spelled)
 
 
-def _of_object(found: Any, name: str, spelled: Mapping[str, Any]) -> Recipe:
+def _loaded(spec: str) -> Any:
+    try:
+        return load_object(spec)
+    except UsageError as error:
+        if isinstance(cause := error.__cause__, ImportError) and (cause.name or "").split(".")[0] == "torch":
+            raise UsageError(f"{spec} imports torch, and {losses.NO_TORCH}") from error
+        raise
+
+
+def _of_object(found: Any, name: str, settings: Mapping[str, Any]) -> Recipe:
     if isinstance(found, Estimator):
         return Recipe(name, lambda own: found, pieces=WHOLE_LOSS if found.whole_loss else COMPOSITION)
     if not callable(found):
         raise UsageError(f"{name} is a {type(found).__name__}: name a function that takes `rewards`")
     options = frozenset(parameters_of(found).keys() - set(INPUTS))
+    if losses.is_for_torch(found, settings):
+        pieces = WHOLE_LOSS if losses.takes_advantages(found) else _SHARED
+        own = options - {"advantages", "token_advantages", "logits", "total_tokens"} | {"separable"}
+        return Recipe(name, partial(losses.of_function, found, name), own, pieces)
     return Recipe(name, lambda own: Estimator(Function(found, name, own)), options)
 
 
@@ -167,6 +199,10 @@ def _with_pieces(built: Estimator, pieces: dict[str, Any], with_kl: bool) -> Est
         pieces["aggregation"] = aggregation(pieces["aggregation"])
     if "advantage" in pieces:
         source = estimator(pieces["advantage"])
+        if source.whole_loss:
+            raise UsageError(
+                f"--advantage takes a name or a NumPy function, and {source.name} is a whole loss"
+            )
         pieces |= {"advantage": source.advantage, "whiten": source.whiten}
     if "ratio" in pieces:
         pieces["ratio"] = ratio_rule(pieces["ratio"])

@@ -1,11 +1,13 @@
 """The mean and variance of an estimator: by the first exact route that applies, or else by sampling."""
 
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from rl4llm.core.arrays import Array
+from rl4llm.core.arrays import Array, divide
 from rl4llm.core.policy import Policies, Policy
 from rl4llm.core.task import Task
 from rl4llm.errors import TooLargeError, unknown, whole
@@ -13,20 +15,27 @@ from rl4llm.estimators.bound import Bound
 from rl4llm.estimators.estimator import Estimator
 from rl4llm.estimators.resolver import EstimatorLike
 from rl4llm.estimators.resolver import estimator as find_estimator
-from rl4llm.exact.general import all_groups, doubt, sample_groups
+from rl4llm.exact.general import doubt, sample_groups, whole_others
 from rl4llm.exact.group.classes import ClassSums, sample_classes
+from rl4llm.exact.group.every import AllGroups
 from rl4llm.exact.group.linear import Linear
+from rl4llm.exact.group.separable import Separable
+from rl4llm.exact.group.weighing import Weighing, seconds_per_group
 from rl4llm.exact.response.base import Responses, Setting
 from rl4llm.exact.response.graph import Graph
 from rl4llm.exact.response.listed import Listed
-from rl4llm.exact.results import Moments, NoRoute, TooMany, Unfactored
+from rl4llm.exact.results import Errors, Moments, NoRoute, Random, TooMany, Unfactored
+from rl4llm.exact.rounding import of_a_sum, sizes_in
 
 Route: TypeAlias = Linear | ClassSums
 ROUTES = ("auto", "exact", "listed", "all-groups", "sampled")
 MIN_SAMPLES = 8
 MAX_SAMPLED_TOKENS = 2_000_000_000
-# The tokens drawn when nobody says how many groups.
-_BUDGET = 6_000_000
+# When nobody says how many groups to draw: the tokens drawn, and the seconds that users' code may take.
+_BUDGET, _SECONDS = 6_000_000, 20
+MAX_SAMPLED_SECONDS = 36_000
+# Up to this many groups, weighing them all is about as quick as a route that takes a declaration on trust.
+_FEW_GROUPS = 5_000
 
 
 def setting_at(task: Task, at: Policies | Policy | Array | None) -> Setting:
@@ -66,8 +75,8 @@ def measure(
     estimator.check_group(size)
     if route not in ROUTES:
         raise unknown("route", route, ROUTES)
-    blocks = sample_blocks(setting, size, samples)
     bound = _simplest(setting, Bound(estimator, setting.task, setting.policies))
+    blocks = sample_blocks(bound, size, samples)
     with np.errstate(all="ignore"):
         try:
             result = (
@@ -83,6 +92,7 @@ def measure(
         result,
         clipped=result.clipped if _can_clip(bound) else None,
         kept=result.kept if estimator.dynamic else None,
+        precision=estimator.structure.precision,
     )
 
 
@@ -91,10 +101,36 @@ def expected_update(bound: Bound, group_size: int) -> Array:
     bound.estimator.check_group(group_size)
     setting = Setting(bound.task, bound.policies)
     with np.errstate(all="ignore"):
-        try:
-            return find_route(setting, bound, group_size).mean()
-        except NoRoute as reason:
-            return _all_groups_or(reason, bound, group_size).mean
+        return any_route(setting, bound, group_size).mean()
+
+
+def any_route(setting: Setting, bound: Bound, size: int) -> Route | Weighing:
+    """The cheapest exact route: one that takes the estimator apart, or else one that only weighs batches."""
+    try:
+        return find_route(setting, bound, size)
+    except Random:
+        raise
+    except NoRoute as error:
+        reason = error
+    structure = bound.estimator.structure
+    # Of users' code that reads tokens, what the pieces' routes say is beside the point.
+    unread = bool(structure.opaque or (structure.code and not bound.estimator.advantage.structure.classes))
+    try:
+        responses = Listed(setting, _simplest(setting, bound))
+    except NoRoute as error:
+        raise (error if unread else reason) from None
+    every = None
+    with suppress(NoRoute):
+        every = AllGroups(responses, size)
+    if every is not None and every.weighed <= _FEW_GROUPS:
+        return every
+    try:
+        mixes = Separable(responses, size)
+    except NoRoute as error:
+        if every is not None:
+            return every
+        raise (NoRoute(f"there are too many groups to list, and {error}") if unread else reason) from None
+    return mixes if every is None or mixes.weighed < every.weighed else every
 
 
 def find_route(
@@ -116,6 +152,8 @@ def find_route(
         for route in (Linear, ClassSums):
             try:
                 return route(responses, size)
+            except Random:
+                raise
             except NoRoute as reason:
                 reasons.append(reason)
     raise next((reason for reason in reversed(reasons) if not isinstance(reason, TooMany)), reasons[-1])
@@ -128,7 +166,8 @@ def _simplest(setting: Setting, bound: Bound) -> Bound:
         return bound
     if structure.at_the_end is not None and bound.penalised.edge_rewards is None:
         return replace(bound, estimator=replace(estimator, advantage=structure.at_the_end))
-    if structure.shift_free and structure.source is not None and estimator.whiten is None:
+    adds_to_rewards = structure.source is not None or bound.penalised.edge_rewards is not None
+    if structure.shift_free and adds_to_rewards and estimator.whiten is None:
         return replace(bound, task=setting.levelled)
     return bound
 
@@ -138,41 +177,59 @@ def _can_clip(bound: Bound) -> bool:
 
 
 def _exact(setting: Setting, bound: Bound, size: int, wanted: str) -> Moments:
+    route: Route | Weighing
     if wanted == "all-groups":
-        return all_groups(bound, size)
-    try:
-        route = find_route(setting, bound, size, listed=wanted == "listed")
-    except NoRoute as reason:
-        if wanted == "listed":
-            raise
-        return _all_groups_or(reason, bound, size)
+        route = AllGroups(Listed(setting, bound), size)
+    else:
+        route = (
+            find_route(setting, bound, size, listed=True)
+            if wanted == "listed"
+            else any_route(setting, bound, size)
+        )
     spread = route.spread()
-    name = f"{route.name}, listed" if isinstance(route.responses, Listed) else route.name
-    clipped = route.clipped() if _can_clip(bound) else None
+    listed = isinstance(route.responses, Listed) and not isinstance(route, Weighing)
     return Moments(
-        spread.mean, spread.variance[:, 0], spread.signal[:, 0], name, clipped=clipped, kept=route.kept
+        spread.mean,
+        spread.variance[:, 0],
+        spread.signal[:, 0],
+        f"{route.name}, listed" if listed else route.name,
+        clipped=route.clipped() if _can_clip(bound) else None,
+        kept=route.kept,
+        rounding=partial(_errors, route, spread.single[:, 0]),
     )
 
 
-def _all_groups_or(reason: NoRoute, bound: Bound, size: int) -> Moments:
-    try:
-        return all_groups(bound, size)
-    except NoRoute:
-        raise reason from None
+def _errors(route: Route | Weighing, single: Array, closely: bool) -> Errors:
+    """`single` is E‖w·s‖², whose root is a rough bound on E‖w·s‖."""
+    responses, estimator = route.responses, route.responses.estimator
+    sizes, root = sizes_in(responses.setting), np.sqrt(single)
+    summing = of_a_sum(responses.task, estimator.structure.precision)
+    in_reward, elsewhere = sizes.of_weights(responses.bound)
+    stray: Array | float = 0.0
+    if np.any(in_reward) or np.any(elsewhere):
+        stray = (in_reward + elsewhere) * sizes.share(responses.bound) * sizes.score
+    if np.any(in_reward) and not isinstance(route, Linear):
+        # A normaliser magnifies the rewards' error as it does their spread.
+        stray = stray + root * divide(in_reward, np.sqrt(responses.reward_moments()[1]))
+    size = np.minimum(route.magnitude(), root) if closely else root
+    return Errors(summing * size + stray, summing * single + stray * (2 * root + stray) / route.size)
 
 
-def sample_blocks(setting: Setting, size: int, samples: int | None) -> Array:
+def sample_blocks(bound: Bound, size: int, samples: int | None) -> Array:
     """How many groups to draw per prompt in each of the blocks that give the standard errors."""
-    tokens = setting.task.n_prompts * size * setting.task.language.length
+    weighed = bound.task.n_prompts * (1 + whole_others(bound))
+    tokens = weighed * size * bound.task.language.length
+    seconds = max(weighed * seconds_per_group(bound.estimator) * bool(bound.estimator.whole_loss), 1e-9)
+    most = int(min(MAX_SAMPLED_TOKENS // tokens, MAX_SAMPLED_SECONDS / seconds))
     if samples is None:
-        samples = min(max(_BUDGET // tokens, 128), 16_384)
-    elif whole("--samples", samples, MIN_SAMPLES) * tokens > MAX_SAMPLED_TOKENS:
+        samples = min(max(_BUDGET // tokens, 128), max(int(_SECONDS / seconds), 32), 16_384)
+    elif whole("--samples", samples, MIN_SAMPLES) > most:
         raise TooLargeError(
-            f"--samples {samples:,} would draw more than {MAX_SAMPLED_TOKENS:,} tokens, the limit: "
-            f"use at most {MAX_SAMPLED_TOKENS // tokens:,}"
+            f"--samples {samples:,} would draw more than {MAX_SAMPLED_TOKENS:,} tokens or take more than "
+            f"{MAX_SAMPLED_SECONDS // 3600} hours, the limits: use at most {most:,}"
         )
     # Each block keeps a gradient of its own.
-    count = min(max(30_000_000 // setting.policies.current.probs.size, 8), 32, samples)
+    count = min(max(30_000_000 // bound.policies.current.probs.size, 8), 32, samples)
     return samples // count + (np.arange(count) < samples % count)
 
 

@@ -1,27 +1,24 @@
-"""The routes that put whole groups through `weigh`: all of them on a tiny task, or a sample."""
+"""Where no exact route applies: whole groups are drawn, and put through `weigh`."""
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rl4llm.core import passes
 from rl4llm.core.arrays import Array, divide, dots
-from rl4llm.core.rollouts import Rollouts, listing, sample
+from rl4llm.core.progress import working
+from rl4llm.core.rollouts import Rollouts, sample
 from rl4llm.estimators.batch import Pool
 from rl4llm.estimators.bound import Bound
 from rl4llm.estimators.edges import Edges
-from rl4llm.exact.group.tabulate import MAX_CALLS
+from rl4llm.exact.group.weighing import CHUNK
 from rl4llm.exact.response.geometry import Weights, group_squares, summed_gradient
-from rl4llm.exact.results import Draws, Moments, NoRoute, resolved
-
-# Entries of the largest array, (group, member, position, token), held at once.
-CHUNK = 6_000_000
-MAX_LISTED = 40_000_000
+from rl4llm.exact.results import Draws
 
 
 class Totals(NamedTuple):
-    """Per prompt, weighted sums over groups: of ĝ, ‖ĝ‖², kept groups, and their clipped and real tokens."""
+    """Per prompt, sums over groups: of ĝ, ‖ĝ‖², kept groups, and their clipped and real tokens."""
 
     gradient: Array
     square: Array
@@ -33,22 +30,21 @@ class Totals(NamedTuple):
         return self if other is None else Totals(*map(np.add, self, other))
 
 
-def _totals(bound: Bound, rollouts: Rollouts, mass: Array, outside: Pool | None = None) -> Totals:
-    """For rollouts of shape (prompt, group, 1, member), each group with a `mass`."""
+def _totals(bound: Bound, rollouts: Rollouts, outside: Any) -> Totals:
+    """For rollouts of shape (prompt, group, 1, member)."""
     estimator = bound.estimator
     batch = bound.batch(rollouts, outside)
     tokens, shares, advantages, logits = estimator.weigh(batch)
-    spread = mass[..., None, None, None]
-    weights = Weights(np.where(spread > 0, tokens, 0.0), shares, logits)
+    weights = Weights(tokens, shares, logits)
     squares, gradient = (
         group_squares(bound, rollouts, weights),
-        summed_gradient(bound, rollouts, weights.times(spread)),
+        summed_gradient(bound, rollouts, weights),
     )
-    kept = mass * shares.any((2, 3, 4))
+    kept = 1.0 * shares.any((2, 3, 4))
     clipped = estimator.clipped(batch, np.sign(advantages)).sum((2, 3, 4))
     return Totals(
         gradient,
-        dots(mass, squares),
+        squares.sum(-1),
         kept.sum(-1),
         dots(kept, clipped),
         dots(kept, batch.lengths.sum((2, 3))),
@@ -57,54 +53,29 @@ def _totals(bound: Bound, rollouts: Rollouts, mass: Array, outside: Pool | None 
 
 def _chunks(bound: Bound, groups: int, size: int) -> list[Array]:
     language = bound.task.language
-    entries = bound.task.n_prompts * groups * size * language.length * language.vocab
-    return np.array_split(np.arange(groups), min(groups, -(-entries // CHUNK)))
-
-
-def all_groups(bound: Bound, size: int) -> Moments:
-    """The exact moments, from every ordered group."""
-    task, estimator, language = bound.task, bound.estimator, bound.task.language
-    cases = language.n_responses * task.outcomes.shape[-1]
-    groups = cases ** min(size, 64)
-    calls = task.n_prompts * groups if estimator.structure.code else 0
-    if task.n_prompts * groups * size * language.length * language.vocab > MAX_LISTED or calls > MAX_CALLS:
-        raise NoRoute("there are too many groups to list")
-    if estimator.spans_batch and estimator.groups_per_batch > 1:
-        raise NoRoute("there are too many batches to list")
-    every = listing(task, cases, outcomes=True)
-    chances = every.probs(bound.policies.sampler)
-
-    def members(indices: Array) -> Array:
-        return indices[:, None, None] // cases ** np.arange(size) % cases
-
-    probes = bound.batch(every[:, members(np.random.default_rng(0).integers(groups, size=256))])
-    if not np.array_equal(estimator.weigh(probes).tokens, estimator.weigh(probes).tokens, equal_nan=True):
-        raise NoRoute("the function gives different results for the same group")
-    totals = None
-    for chunk in map(members, _chunks(bound, groups, size)):
-        totals = _totals(bound, every[:, chunk], chances[:, chunk].prod((2, 3))).plus(totals)
-    assert totals is not None
-    mean, second = divide(totals.gradient, totals.kept[:, None, None]), divide(totals.square, totals.kept)
-    signal, clipped = dots(mean, mean), divide(totals.clipped, totals.tokens)
-    return Moments(
-        mean, resolved(second - signal, second), signal, "all groups", clipped=clipped, kept=totals.kept
+    entries = (
+        bound.task.n_prompts * groups * size * language.length * language.vocab * (1 + whole_others(bound))
     )
+    return np.array_split(np.arange(groups), min(groups, -(-entries // CHUNK)))
 
 
 def sample_groups(bound: Bound, size: int, blocks: Array, rng: np.random.Generator) -> Draws:
     """Independent groups for each prompt, in blocks of the given sizes."""
     sums = np.zeros((len(blocks), bound.task.n_prompts, *bound.policies.current.params.shape[1:]))
     rest = []
-    for block, groups in enumerate(blocks):
-        outside, totals = _outside(bound, size, groups, rng), None
-        for chunk in _chunks(bound, groups, size):
-            rollouts = _draw(bound, len(chunk), size, rng)
-            mass = np.ones(rollouts.prompts.shape[:2])
-            others = outside if outside is None or outside.limit else outside[:, chunk]
-            totals = _totals(bound, rollouts, mass, others).plus(totals)
-        assert totals is not None
-        sums[block] = totals.gradient
-        rest.append((totals.square, totals.kept, divide(totals.clipped, totals.tokens)))
+    with working("Sampling groups", blocks.sum()) as advance:
+        for block, groups in enumerate(blocks):
+            stock, totals = None if whole_others(bound) else _outside(bound, size, groups, rng), None
+            for chunk in _chunks(bound, groups, size):
+                rollouts = _draw(bound, len(chunk), size, rng)
+                others = stock if stock is None or stock.limit else stock[:, chunk]
+                if whole_others(bound):
+                    others = _other_groups(bound, len(chunk), size, rng)
+                totals = _totals(bound, rollouts, others).plus(totals)
+                advance(len(chunk))
+            assert totals is not None
+            sums[block] = totals.gradient
+            rest.append((totals.square, totals.kept, divide(totals.clipped, totals.tokens)))
     squares, kept, clipped = np.moveaxis(np.array(rest), 1, 0)
     return Draws(sums, squares, kept, clipped, blocks)
 
@@ -112,6 +83,21 @@ def sample_groups(bound: Bound, size: int, blocks: Array, rng: np.random.Generat
 def _draw(bound: Bound, groups: int, size: int, rng: np.random.Generator) -> Rollouts:
     prompts = np.arange(bound.task.n_prompts)[:, None, None, None]
     return sample(bound.task, bound.policies.sampler, np.tile(prompts, (1, groups, 1, size)), rng)
+
+
+def whole_others(bound: Bound) -> int:
+    """How many other groups a whole loss must be shown. A composition needs only their `Pool`."""
+    return int(bound.estimator.groups_per_batch) - 1 if bound.estimator.whole_loss else 0
+
+
+def _other_groups(bound: Bound, groups: int, size: int, rng: np.random.Generator) -> Any:
+    task = bound.task
+    prompts = rng.choice(
+        task.n_prompts, (task.n_prompts, groups, whole_others(bound), 1), p=task.prompt_weights
+    )
+    return bound.estimator.pool(
+        bound.batch(sample(task, bound.policies.sampler, prompts.repeat(size, -1), rng))
+    )
 
 
 def _outside(bound: Bound, size: int, groups: int, rng: np.random.Generator) -> Pool | None:

@@ -1,7 +1,7 @@
 """What the routes return."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -24,6 +24,15 @@ class Unfactored(NoRoute):
 
 class TooMany(NoRoute):
     """A listing would be too long. Any other reason says more."""
+
+
+class Random(NoRoute):
+    """Users' code is random, so no route can be exact."""
+
+    def __init__(
+        self, reason: str = "the function draws random numbers, or gives different results for the same group"
+    ) -> None:
+        super().__init__(reason)
 
 
 class Multiple(NamedTuple):
@@ -97,6 +106,8 @@ class Moments:
         kept: the share of groups that dynamic sampling keeps; None without it.
         why: for a sampled result, why no exact route applied.
         doubt: for a sampled result, why this many samples cannot be trusted, if so.
+        rounding: for an exact result, what gives its `Errors`: roughly, or at more cost closely.
+        precision: that of the weights.
     """
 
     _mean: Array | Multiple
@@ -108,6 +119,8 @@ class Moments:
     kept: Array | None = None
     why: str | None = None
     doubt: str | None = None
+    rounding: Callable[[bool], "Errors"] | None = field(default=None, repr=False)
+    precision: str = "float64"
 
     @cached_property
     def mean(self) -> Array:
@@ -120,6 +133,13 @@ class Moments:
 
     def estimate(self) -> Estimate:
         return Estimate(self._mean, self.signal, self.variance)
+
+
+class Errors(NamedTuple):
+    """Bounds on the rounding error of ‖E ĝ‖ and of the variance, per prompt."""
+
+    mean: Array
+    variance: Array
 
 
 class Spread(NamedTuple):

@@ -62,5 +62,5 @@ def recipe(spec: resolver.EstimatorLike) -> Recipe:
         name, spelled = parse_call(spec)
         if canonical(name) in METHODS:
             return Recipe(str(spelled.pop("label", spec)), METHODS[canonical(name)], spelled)
-    found = resolver.resolve(spec, METHODS)
+    found = resolver.resolve(spec, others=METHODS)
     return Recipe(found.name, found, found.spelled)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from rl4llm.analyses.comparison import Comparison, Row
+from rl4llm.core.network import NetworkPolicy
 from rl4llm.core.task import Task
 from rl4llm.exact.figures import HEADLINE
 from rl4llm.report import verdicts
@@ -15,6 +16,7 @@ from rl4llm.report.terminal import Table, bullets, figure, say, show
 
 MAX_PROMPT_COLUMNS = 6
 MAX_POSITION_COLUMNS = 6
+BESIDE = "  as a table"
 KEY = (
     "scale 1 and cosine 1 mean unbiased. Useful SNR is the squared signal along the true gradient over the "
     "variance: higher is better."
@@ -41,6 +43,8 @@ def heading(comparison: Comparison) -> str:
         bonus := bonuses.pop()
     ):
         parts.append(f"entropy bonus {bonus:g}")
+    if isinstance(network := comparison.policies.current, NetworkPolicy):
+        return f"{', '.join(parts)}. Gradients are in {network.about}"
     return ", ".join(parts)
 
 
@@ -62,7 +66,7 @@ def _headline(values: Mapping[str, Any]) -> list[str]:
 
 
 def summary(comparison: Comparison) -> Table:
-    """One line per estimator and group size, and another where `--samples` measured it."""
+    """One line per estimator and group size, and others for `--samples` and for a network's table."""
     every = verdicts.cells(comparison)
     by_rate = sorted(range(comparison.task.n_prompts), key=lambda prompt: every[0].prompts[prompt].pass_rate)
     prompts = sorted(by_rate) if len(by_rate) <= MAX_PROMPT_COLUMNS else [by_rate[0], by_rate[-1]]
@@ -89,6 +93,9 @@ def summary(comparison: Comparison) -> Table:
                     "sampled",
                 )
             )
+        if table := cell.overall.table:
+            how = "exact" if table["exact"] else "sampled"
+            views.append((BESIDE, [dict(row.table or {}) for row in rows], how))
         for name, values, how in views:
             share = values[0].get("clipped")
             lines.append(
@@ -106,7 +113,10 @@ def summary(comparison: Comparison) -> Table:
 
 def details(comparison: Comparison) -> Table:
     """One line per row, with every figure that applies to some."""
-    rows = [row.to_dict() for row in comparison.rows]
+    rows = []
+    for row in (each.to_dict() for each in comparison.rows):
+        shared = {name: row[name] for name in ("group_size", "prompt", "pass_rate")}
+        rows += [row, {"estimator": BESIDE, **shared, **row["table"]}] if "table" in row else [row]
     optional = ("relative_weight", "length_drift_right", "length_drift_wrong", "clipped", "kept", "transfer")
     names = ["pass_rate", *HEADLINE, *(name for name in optional if any(name in row for row in rows))]
     lines = [
@@ -146,7 +156,7 @@ def _by_position(comparison: Comparison) -> list[Row]:
 
 def _transfer(comparison: Comparison) -> Table | None:
     """Under shared parameters: how the update of all training prompts moves each prompt's objective."""
-    if not comparison.policies.current.shares_prompts:
+    if not comparison.policies.current.shares_prompts or comparison.task.n_prompts == 1:
         return None
     held = comparison.task.prompt_weights == 0
     header = ["transfer to", "G", *(f"prompt {x}" + "\nheld out" * int(out) for x, out in enumerate(held))]

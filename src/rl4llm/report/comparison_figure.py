@@ -18,6 +18,7 @@ _PANELS = (
     ("cosine", "Direction of the update", "cosine with the true gradient"),
 )
 _PROMPT_MARKERS = "v<>^sDph"
+_TABLE: dict[str, Any] = {"color": "#222", "marker": "x", "markersize": 7, "linestyle": "", "zorder": 3}
 
 
 def comparison_figure(comparison: Comparison) -> Figure:
@@ -44,11 +45,16 @@ def comparison_figure(comparison: Comparison) -> Figure:
                         alpha=0.8,
                     )
                 _mark(axis, cell.overall, name, line, color=colour, marker="o", markersize=7)
-            _scale_axis(axis, name, [getattr(row, name) for row in comparison.rows])
+                if cell.overall.table and cell.overall.table[name] is not None:
+                    axis.plot(cell.overall.table[name], line, **_TABLE)
+            beside = [cell.overall.table[name] for cell in every if cell.overall.table]
+            _scale_axis(axis, name, [*(getattr(row, name) for row in comparison.rows), *beside])
             axis.set(title=title, xlabel=label)
         axes[0].set_yticks(range(len(every)), map(style.literal, labels))
         axes[0].set_ylim(len(every) - 0.4, -0.6)
         keys = [Line2D([], [], color="#444", marker="o", markersize=7, linestyle="", label="all prompts")]
+        if every[0].overall.table:
+            keys.append(Line2D([], [], label="all prompts, as a table", **_TABLE))
         keys += [
             Line2D(
                 [],

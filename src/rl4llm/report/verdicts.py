@@ -159,6 +159,11 @@ def notes(comparison: Comparison) -> list[str]:
     found += [
         f"No figure (-) for {_names(who)} on prompt {where}: {why}." for (where, why), who in reasons.items()
     ]
+    if comparison.rows[0].table:
+        found.append(
+            '"as a table" has the same distribution, with one softmax per prefix. Its variance is in other '
+            "units, so compare scale, cosine and useful SNR."
+        )
     if comparison.left_out:
         found.append(f"Left out: {'; '.join(comparison.left_out)}.")
     return list(dict.fromkeys(found))
@@ -200,7 +205,7 @@ def _reinforce_surprise(comparison: Comparison) -> list[str]:
     plain, means = (
         [row.useful_snr or 0.0 for row in there if row.estimator in names] for names in (bare, centred)
     )
-    if not (plain and means and min(plain) > max(means) > 0):
+    if not (plain and means and min(plain) > max(means) > 0 and easiest.pass_rate > 0.5):
         return []
     return [
         f"Plain REINFORCE beats the mean baselines on the easiest prompt ({easiest.prompt}). Failures there "

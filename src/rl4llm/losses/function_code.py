@@ -1,0 +1,308 @@
+"""Running a user's torch loss on many batches at once."""
+
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext, suppress
+from dataclasses import replace
+from itertools import count
+from typing import Any
+
+import numpy as np
+import torch
+
+from rl4llm.core.arrays import Array, log_softmax
+from rl4llm.core.chance import Dice
+from rl4llm.core.usercode import describe
+from rl4llm.errors import UsageError
+from rl4llm.estimators.advantages.function import brief
+from rl4llm.estimators.batch import POLICIES, Batch
+from rl4llm.estimators.inputs import file_of
+from rl4llm.losses.call import Call, working_call
+from rl4llm.losses.estimator import Ascent
+from rl4llm.losses.inputs import EOS_NAMES
+from rl4llm.losses.precision import Lifted
+from rl4llm.losses.script import ROLES, Outcome, Script
+
+# What a group is forecast to take: where torch.vmap can run the loss, and where it is called batch by batch.
+_MAPPED, _LOOPED = 2e-5, 4e-4
+_DIFFERENTIATED = ("logprobs", "entropies", "logits")
+# How many calls' graphs are kept for one backward pass.
+_BLOCK = 512
+# What a batch must hold for a function that names one of these.
+_READS = {
+    "distributions": ("logits", "entropies"),
+    "tokens": ("logits", "entropies", "token_ids", "tokens", *EOS_NAMES),
+    "states": ("states",),
+    "reference": ("ref_logprobs",),
+}
+
+
+class FunctionCode:
+    """Trial runs find how the function wants its inputs, and the fastest way to run it that changes nothing."""
+
+    def __init__(self, call: Call, name: str) -> None:
+        if call.names("teacher_logits", "teacher_logprobs"):
+            raise UsageError(f"{name} needs a teacher, which these tasks lack: `rl4llm audit` can check it")
+        self.name, self.call, self._seeds = name, call, count()
+        self.function: Callable[..., Any] | None = call.function
+        self.reads = frozenset({"logprobs", *(read for read, names in _READS.items() if call.names(*names))})
+        self._mapped = self._shift_free = False
+        trial, other = self._working()
+        found = self._one_by_one(trial, 1)
+        self.gives_advantages = found.loss is None
+        if not self.gives_advantages and not self._moves(trial, other):
+            raise UsageError(
+                f"{name} has no gradient in logprobs, entropies or logits: "
+                "look for a detach(), an item() or torch.no_grad() on the way to the loss"
+            )
+        if _fits(found, torch.bfloat16) or _fits(found, torch.float16):
+            self.call = self.call.having(lifted=True)
+        self.precision = "float32" if _fits(found, torch.float32) else "float64"
+        if found.logit_gradient is not None:
+            sums, largest = found.logit_gradient.sum(-1), np.abs(found.logit_gradient).max()
+            self._shift_free = np.abs(sums).max() <= 1e-6 * largest
+        self._mapped = self._can_be_mapped(trial, other)
+        self.seconds_per_group = _MAPPED if self._mapped else _LOOPED
+
+    def _working(self) -> tuple[Script, Script]:
+        """Two trial batches of a size that it accepts, once `call` has conventions that it accepts."""
+        first = None
+        for size in (4, 8, 2, 16, 3, 5, 6, 32, 64):
+            trial, other = (script_of(*_trial(size, seed)) for seed in (0, 1))
+            try:
+                with torch.random.fork_rng(devices=()):
+                    self.call = working_call(self.call, trial)
+                return trial, other
+            except (Exception, SystemExit) as error:
+                first = first or error
+        assert first is not None
+        raise UsageError(f"{self.name} raised {describe(first, file_of(self.function))}") from first
+
+    def _moves(self, *trials: Script) -> bool:
+        return any(self._run(each, 1).gradient(each).any() for each in trials)
+
+    @property
+    def _stackable(self) -> bool:
+        """Whether each batch's inputs are a slice of those of all batches together."""
+        ways = self.call.conventions
+        return not (ways.distributed or ways.packing != "none" or self.gives_advantages)
+
+    def _can_be_mapped(self, trial: Script, other: Script) -> bool:
+        """Only a function with no state and no dice is handed vmap's tensors, which it might otherwise keep."""
+        if not self._stackable or self.call.conventions.total_as_int:
+            return False
+        dice = Dice(self.call.function)
+        first, _, again = (self._run(each, 1).gradient(each) for each in (trial, other, trial))
+        if dice.rolled or not np.array_equal(first, again):
+            return False
+        with suppress(Exception):
+            mapped = self._stacked(trial, 1, mapped=True).gradient(trial)
+            return bool(np.allclose(mapped, first, 1e-5, 1e-9 * np.abs(first).max()))
+        return False
+
+    def __call__(self, batch: Batch, advantages: Array) -> Ascent:
+        if advantages.shape[-1] > 1 and self.call.names("advantages"):
+            raise UsageError(
+                f"{self.name} takes one advantage per response, and this --advantage gives one per token: "
+                "name token_advantages, or choose another"
+            )
+        script = script_of(batch, advantages)
+        found = self._run(script, len(batch.mask))
+        tokens, logits = found.weights, None
+        if found.logit_gradient is not None:
+            tokens, logits = np.zeros(tokens.shape), found.logit_gradient
+            if self._shift_free:
+                logits = _summing_to_zero(logits, script.tables["current"])
+        elif found.entropy_weights is not None:
+            logits = replace(found, weights=np.zeros(tokens.shape)).gradient(script)
+            logits = _summing_to_zero(logits, script.tables["current"])
+        finite = np.isfinite(tokens) if logits is None else np.isfinite(tokens + logits.sum(-1))
+        self._require(
+            (finite | ~script.mask).reshape(len(batch.mask), -1).all(-1), "has a gradient of", script
+        )
+        return Ascent(
+            tokens.reshape(batch.mask.shape),
+            None if logits is None else logits.reshape(*batch.mask.shape, -1),
+        )
+
+    def _require(self, finite: Array, verb: str, script: Script) -> None:
+        """`finite` has one entry for each of the script's batches."""
+        if not finite.all():
+            rewards = script.rewards.reshape(len(finite), -1)[finite.argmin()]
+            raise UsageError(
+                f"{self.name} {verb} NaN or infinity for rewards {brief(rewards)}: "
+                "guard its divisions and logarithms, for example with a small epsilon"
+            )
+
+    def _run(self, script: Script, batches: int) -> Outcome:
+        try:
+            if self._stackable:
+                if self._mapped:
+                    with suppress(RuntimeError):  # A branch that the trial did not take may not be mappable.
+                        return self._stacked(script, batches, mapped=True)
+                return self._stacked(script, batches, mapped=False)
+            return self._one_by_one(script, batches)
+        except UsageError:
+            raise
+        except (Exception, SystemExit) as error:
+            raise UsageError(f"{self.name} raised {describe(error, file_of(self.function))}") from error
+
+    def _one_by_one(self, script: Script, batches: int) -> Outcome:
+        with torch.random.fork_rng(devices=()):
+            found = [
+                self.call.having(seed=next(self._seeds)).run(script.take(rows))
+                for rows in np.arange(script.rows).reshape(batches, -1)
+            ]
+        self._require(np.isfinite([each.loss or 0.0 for each in found]), "returned", script)
+        weights, entropies, logits = (
+            None
+            if getattr(found[0], name) is None
+            else np.concatenate([getattr(each, name) for each in found])
+            for name in ("weights", "entropy_weights", "logit_gradient")
+        )
+        return Outcome(np.asarray(weights), found[0].loss, entropies, logits)
+
+    def _stacked(self, script: Script, batches: int, mapped: bool) -> Outcome:
+        """The batches' losses have no input in common, so one backward pass through their sum serves all."""
+        rows = script.rows // batches
+        first, every = self.call.inputs(script.take(np.arange(rows))), self.call.inputs(script)
+        stacked = {
+            name: each.reshape(batches, rows, *each.shape[1:])
+            for name, each in every.items()
+            if torch.is_tensor(each) and each.ndim
+        }
+        if "group_ids" in stacked:
+            stacked["group_ids"] = first["group_ids"].expand(batches, rows)
+        if "trajectory_ids" in stacked:
+            stacked["trajectory_ids"] = first["trajectory_ids"].expand(batches, rows)
+        totals = script.mask.reshape(batches, -1).sum(-1)
+        if "total_tokens" in first and torch.is_tensor(first["total_tokens"]):
+            stacked["total_tokens"] = torch.tensor(totals).to(first["total_tokens"].dtype)
+
+        def loss(inputs: Mapping[str, Any]) -> Any:
+            # Copies, so that code may change its inputs in place as it would a model's output.
+            given = {
+                name: each.clone() if torch.is_tensor(each) else each
+                for name, each in (first | dict(inputs)).items()
+            }
+            return self.call.evaluate(given).reshape(())
+
+        ascents: dict[str, list[Any]] = {name: [] for name in _DIFFERENTIATED if name in stacked}
+        values, step = [], batches if mapped else _BLOCK
+        with torch.enable_grad(), Lifted() if self.call.conventions.lifted else nullcontext():
+            for start in range(0, batches, step):
+                block = {name: each[start : start + step].detach() for name, each in stacked.items()}
+                leaves = [block[name].requires_grad_() for name in ascents]
+                if mapped:
+                    losses = torch.vmap(loss)(block)
+                else:
+                    columns = {name: each.unbind() for name, each in block.items()}
+                    if "total_tokens" in first and "total_tokens" not in block:
+                        columns["total_tokens"] = totals[start : start + step].tolist()
+                    each_batch = zip(*columns.values(), strict=True)
+                    losses = torch.stack([loss(dict(zip(columns, each, strict=True))) for each in each_batch])
+                found = [None] * len(leaves)
+                if losses.requires_grad and leaves:
+                    found = torch.autograd.grad(losses.sum(), leaves, allow_unused=True)
+                for parts, leaf, gradient in zip(ascents.values(), leaves, found, strict=True):
+                    parts.append(torch.zeros_like(leaf) if gradient is None else -gradient)
+                values.append(losses.detach())
+        self._require(torch.cat(values).isfinite().numpy(), "returned", script)
+        arrays = {name: torch.cat(parts).flatten(0, 1).double().numpy() for name, parts in ascents.items()}
+        return self.call.outcome(script, arrays, float(values[0][0]))
+
+
+def script_of(batch: Batch, advantages: Array) -> Script:
+    """Batches of shape (batch, group, member, ...) as rows, with 0 in every slot of padding."""
+
+    def rows(array: Array) -> Array:
+        return array.reshape(-1, *array.shape[3:])
+
+    mask, (batches, groups, size) = rows(batch.mask), batch.rewards.shape
+    picked = {
+        f"{role}_logprobs": rows(batch.logprobs_of(name))
+        for role, name in zip(ROLES, _POLICY_OF, strict=True)
+    }
+    extras = picked | {
+        "logprobs": picked["current_logprobs"],
+        "token_advantages": rows(advantages * batch.mask),
+        "token_rewards": rows(batch.paid),
+    }
+    tables = dict.fromkeys(ROLES, np.broadcast_to(0.0, (*mask.shape, 1)))
+    tokens = ids = np.zeros(mask.shape, dtype=int)
+    if batch.tokens is not None:
+        ids = extras["tokens"] = rows(batch.tokens)
+    # Padding repeats the end token, as in most trainers. A task without one has an id that never occurs.
+    vocab = int(ids.max()) + 1 if batch.distributions is None else batch.distributions.shape[-1]
+    eos = vocab if batch.eos is None else batch.eos
+    extras["token_ids"] = np.where(mask, ids, batch.eos or 0)
+    if batch.distributions is not None:
+        every = rows(batch.distributions)
+        tables = {
+            role: every[..., POLICIES.index(name), :] for role, name in zip(ROLES, _POLICY_OF, strict=True)
+        }
+        tokens = extras["token_ids"]
+    for name in ("turns", "states", "observations"):
+        if (array := getattr(batch, name, None)) is not None:
+            extras[name] = rows(array)
+    return Script(
+        token_ids=tokens,
+        lengths=rows(batch.lengths),
+        mask=mask,
+        tables=tables,
+        rewards=rows(batch.rewards),
+        advantages=rows(advantages[..., 0]),
+        group_ids=np.arange(batches * groups).repeat(size),
+        values=np.zeros(mask.shape) if batch.values is None else rows(batch.values),
+        eos_id=eos,
+        pad_id=eos,
+        junk={"entropies": np.zeros(mask.shape)},
+        extras=extras,
+    )
+
+
+_POLICY_OF = tuple("reference" if role == "ref" else role for role in ROLES)
+
+
+def _trial(size: int, seed: int) -> tuple[Batch, Array]:
+    """One group in which everything varies, and its advantages."""
+    rng, shape, vocab = np.random.default_rng(seed), (1, 1, size, 5), 12
+    lengths = 5 - np.arange(size) % 3
+    mask, tokens = np.broadcast_to(np.arange(5) < lengths[:, None], shape), rng.integers(10, size=shape)
+    tokens[0, 0, np.arange(size), lengths - 1] = vocab - 1
+    # The policies are close enough that no clip takes away the whole gradient.
+    tables = log_softmax(
+        rng.normal(size=(*shape, 1, vocab))
+        + 1e-4 * rng.normal(size=(*shape, 4, vocab)) * [[0], [1], [1], [3e3]]
+    )
+    picked = np.take_along_axis(tables, tokens[..., None, None], -1)[..., 0] * mask[..., None]
+    rewards = rng.permutation(np.arange(size) % 2)[None, None].astype(float)
+    batch = Batch(
+        mask,
+        rewards,
+        logprobs=picked[..., 0],
+        old_logprobs=picked[..., 1],
+        sampler_logprobs=picked[..., 2],
+        ref_logprobs=picked[..., 3],
+        values=rng.random(shape) * mask,
+        tokens=np.where(mask, tokens, -1),
+        distributions=tables,
+        eos=vocab - 1,
+    )
+    return batch, rewards[..., None] - rng.uniform(0.3, 0.7)
+
+
+def _fits(found: Outcome, dtype: torch.dtype) -> bool:
+    """Whether a gradient came through this precision, as it does if the code casts its inputs to it."""
+    gradient = torch.tensor(found.weights if found.logit_gradient is None else found.logit_gradient)
+    # Round numbers, such as rewards over the group size, fit any precision.
+    return len(gradient.unique()) > 2 + len(gradient) and bool(
+        (gradient.to(dtype).double() == gradient).all()
+    )
+
+
+def _summing_to_zero(gradient: Array, logprobs: Array) -> Array:
+    """The likeliest token's entry as minus the others' sum, which keeps the digits that 1 − π rounds away."""
+    top = logprobs.argmax(-1)[..., None]
+    np.put_along_axis(gradient, top, 0.0, -1)
+    np.put_along_axis(gradient, top, -gradient.sum(-1, keepdims=True), -1)
+    return gradient
