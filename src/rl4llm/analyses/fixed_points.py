@@ -1,13 +1,13 @@
 """`fixed_point`: where an estimator's expected update comes to rest, and how far that is from π*."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from rl4llm import metrics
-from rl4llm.analyses.solver import Rest, polish, pull, restrained, solve
+from rl4llm.analyses.solver import Problem, Rest, polish, pull, solve
 from rl4llm.core.arrays import Array
 from rl4llm.core.optimum import SMALLEST_BETA, optimal_policy
 from rl4llm.core.options import known_keywords
@@ -49,19 +49,41 @@ class FixedPoint:
         return asdict(self)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class FixedPoints:
     """The rows, and the policy at which each estimator stopped (absent where it could not be followed)."""
 
     rows: tuple[FixedPoint, ...]
-    task: Task = field(repr=False)
-    policies: Mapping[str, Policy] = field(repr=False)
+    task: Task
+    policies: Mapping[str, Policy]
 
     def row(self, estimator: str, prompt: int | str = "all") -> FixedPoint:
         for row in self.rows:
             if (row.estimator, row.prompt) == (estimator, prompt):
                 return row
         raise UsageError(f"there is no fixed point of {estimator!r} on prompt {prompt!r} here")
+
+    def __repr__(self) -> str:
+        from rl4llm.report.fixed_points import summarised
+
+        return str(summarised(self))
+
+    def _repr_html_(self) -> str:
+        from rl4llm.report.fixed_points import summarised
+
+        return summarised(self).html()
+
+    def to_pandas(self) -> Any:
+        """The rows as a pandas.DataFrame, with the columns of the CSV file."""
+        from rl4llm.report.summary import data_frame
+
+        return data_frame(row.to_dict() for row in self.rows)
+
+    def figure(self) -> Any:
+        """A matplotlib figure of each resting point against the frontier of π*."""
+        from rl4llm.report.fixed_points import fixed_point_figure
+
+        return fixed_point_figure(self)
 
     def frontier(self, betas: Iterable[float] | None = None) -> tuple[Array, Array]:
         """π*'s KL to the reference and reward, as means over prompts: at these β, or over a wide range."""
@@ -103,7 +125,7 @@ def fixed_point(
             estimator.name, "all", group_size, estimator.kl.kind if estimator.kl else None, estimator.beta
         )
         try:
-            rest, others, note = _roots(task, estimator, group_size)
+            rest, others, note = _roots(Problem(task, estimator, group_size))
         except NoRoute as reason:
             note = f"its expected update has no exact route, since {reason}: follow it with `rl4llm train`"
             rows += [replace(blank, prompt=prompt, note=note) for prompt in [*range(task.n_prompts), "all"]]
@@ -113,31 +135,32 @@ def fixed_point(
     return FixedPoints(tuple(rows), task, policies)
 
 
-def _roots(task: Task, estimator: Estimator, size: int) -> tuple[Rest, list[Rest], str | None]:
+def _roots(problem: Problem) -> tuple[Rest, list[Rest], str | None]:
     """The limit from the reference, the limits from other starts, and a caveat."""
+    task = problem.task
     try:
-        rest = solve(task, estimator, size, task.reference)
+        rest = solve(problem, task.reference)
     except NoRoute:
-        if (known := _optimum_as_root(task, estimator, size)) is None:
+        if (known := _optimum_as_root(task, problem.estimator, problem.size)) is None:
             raise
         return (
             known,
             [],
             "π* is a root, as all responses earn the same there; the way to it has no exact route",
         )
-    if not (task.reference.tabular and restrained(estimator)):
+    if not (task.reference.tabular and problem.restraint.holds):
         return rest, [], None
     with np.errstate(all="ignore"):
-        if pull(task, estimator, size, rest.policy).linear:
+        if pull(problem, rest.policy).linear:
             return rest, [], None
     # Start again from a policy that nearly always succeeds, and from one that nearly always fails.
     starts = [optimal_policy(task.shifted(scale=sign), _reward_span(task) / 16) for sign in (1, -1)]
-    others = [solve(task, estimator, size, start) for start in starts]
+    others = [solve(problem, start) for start in starts]
     # Between two roots that attract lies one that repels.
     for other in others[:]:
         if (rest.converged & other.converged & (metrics.kl(task, rest.policy, other.policy) > _APART)).any():
             halfway = Policy((rest.policy.logprobs + other.policy.logprobs) / 2)
-            others.append(polish(task, estimator, size, halfway))
+            others.append(polish(problem, halfway))
     return rest, others, None
 
 
@@ -160,7 +183,7 @@ def _optimum_as_root(task: Task, estimator: Estimator, size: int) -> Rest | None
         task, outcomes=np.broadcast_to(earned[:, None, None], task.outcomes.shape), edge_rewards=None
     )
     with np.errstate(all="ignore"):
-        residual = pull(tied, replace(estimator, kl=None), size, best).residual
+        residual = pull(Problem(tied, replace(estimator, kl=None), size), best).residual
     return (
         Rest(best, residual, residual < 1e-9, np.zeros(len(earned), dtype=bool))
         if (residual < 1e-9).all()

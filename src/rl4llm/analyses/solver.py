@@ -6,8 +6,8 @@ that has merely collapsed is also near 0.
 """
 
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,18 +15,25 @@ import numpy as np
 from rl4llm.core import passes
 from rl4llm.core.arrays import Array, PerEdge, divide, log_softmax, row_sums
 from rl4llm.core.policy import Policies, Policy
+from rl4llm.core.progress import working
 from rl4llm.core.task import Task
 from rl4llm.estimators.bound import Bound
 from rl4llm.estimators.edges import IMPOSSIBLE
 from rl4llm.estimators.estimator import Estimator
-from rl4llm.exact.engine import find_route
+from rl4llm.exact.engine import any_route
 from rl4llm.exact.group.linear import Linear
+from rl4llm.exact.group.weighing import Weighing, seconds_per_group
 from rl4llm.exact.response.base import Setting
+from rl4llm.exact.results import NoRoute
 
 FIRST_STEPS, NEWTON_STEPS, LAST_STEPS = 200, 20, 2000
+_INNER_STEPS = 60
+_NEWTON_PULLS = NEWTON_STEPS * _INNER_STEPS
 # Both are fractions of the size of the weights.
 TOLERANCE = 1e-12
 CONVERGED = 1e-9
+# What users' code is forecast to take for one step.
+MAX_STEP_SECONDS = 5
 
 
 class Pull(NamedTuple):
@@ -70,30 +77,91 @@ class Rest:
     boundary: Array
 
 
-def restrained(estimator: Estimator) -> bool:
-    """Whether some term pushes back ever harder as a token is abandoned, so that a root exists."""
-    kl = estimator.kl
-    return estimator.entropy_bonus > 0 or (kl is not None and kl.beta > 0 and kl.structure.restrains)
+class Restraint(NamedTuple):
+    """What pushes a token back up as the policy abandons it.
+
+    Attributes:
+        holds: it pushes ever harder, so that a root exists.
+        slope: by how much W rises for each nat that the token has fallen, per unit of its share.
+        exponential: the part of that slope which grows as π_ref/π.
+    """
+
+    holds: bool
+    slope: float
+    exponential: float = 0.0
 
 
-def pull(task: Task, estimator: Estimator, size: int, policy: Policy) -> Pull:
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """An estimator's expected update on a task."""
+
+    task: Task
+    estimator: Estimator
+    size: int
+
+    @property
+    def hidden(self) -> bool:
+        """Whether code that the engine cannot see into may hold a restraint."""
+        own = self.estimator.advantage.structure
+        return bool(self.estimator.structure.opaque) or (bool(own.code) and "logprobs" in own.reads)
+
+    @cached_property
+    def restraint(self) -> Restraint:
+        if self.hidden:
+            return self._measured()
+        kl, bonus = self.estimator.kl, max(self.estimator.entropy_bonus, 0)
+        holds = bonus > 0 or (kl is not None and kl.beta > 0 and kl.structure.restrains)
+        grows = kl is not None and not kl.in_reward and kl.structure.exponential
+        return Restraint(holds, self.estimator.beta + bonus or 1.0, self.estimator.beta * grows)
+
+    def _measured(self) -> Restraint:
+        """With no reward only the restraint is left. It shows as every state's first token is pushed down."""
+        unpaid, start, pushes = replace(self, task=self.task.shifted(scale=0)), self.task.reference, []
+        for nats in (0, 1, 6, 12):
+            logits = start.logprobs - nats * (np.arange(self.task.language.vocab) == 0)
+            weights, shares, _ = unpaid.weights(Policy(logits))
+            pushes.append(divide(weights[..., 0] - weights[..., 1:].mean(-1), shares[..., 0])[:, 0].mean())
+        near, middle, far = np.diff(pushes) / [1, 5, 6]
+        if not (near > 1e-12 and far > 1e-3 * near):
+            return Restraint(False, 1.0)
+        return (
+            Restraint(True, near / np.expm1(1), near / np.expm1(1))
+            if far > 10 * middle
+            else Restraint(True, near)
+        )
+
+    def weights(self, policy: Policy) -> tuple[PerEdge, PerEdge, bool]:
+        """W, the tokens' shares of the loss, and whether the advantage is linear. May raise NoRoute."""
+        policies = Policies.fresh(policy, self.task.reference)
+        bound = Bound(self.estimator, self.task, policies)
+        route = any_route(Setting(self.task, policies), bound, self.size)
+        if (
+            isinstance(route, Weighing)
+            and route.weighed * seconds_per_group(self.estimator) > MAX_STEP_SECONDS
+        ):
+            raise NoRoute(
+                f"each of its steps would run the code on {route.weighed:,} groups, which takes too long"
+            )
+        weights, shares = route.token_means()
+        if bound.state_weights is not None:
+            weights = weights + shares * bound.state_weights
+        return weights, shares, isinstance(route, Linear)
+
+
+def pull(problem: Problem, policy: Policy) -> Pull:
     """The exact expected token weights at a policy. Raises NoRoute where there are none."""
-    policies = Policies.fresh(policy, task.reference)
-    bound = Bound(estimator, task, policies)
-    route = find_route(Setting(task, policies), bound, size)
-    weights, shares = route.token_means()
-    if bound.state_weights is not None:
-        weights = weights + shares * bound.state_weights
-    stiffness = np.full(weights.shape, estimator.beta + max(estimator.entropy_bonus, 0) or 1.0)
+    task, estimator, kl = problem.task, problem.estimator, problem.estimator.loss_kl
+    weights, shares, linear = problem.weights(policy)
+    stiffness = np.full(weights.shape, problem.restraint.slope)
     log_reach = passes.log_forward(task.language, policy.logprobs)[:, : task.language.n_states, None]
-    if (kl := estimator.loss_kl) and kl.structure.exponential:
+    if problem.restraint.exponential:
         log_growth = task.reference.logprobs - policy.logprobs
-        if kl.structure.summed:
+        if kl and kl.structure.summed:
             log_growth += (
                 passes.log_forward(task.language, task.reference.logprobs)[:, : task.language.n_states, None]
                 - log_reach
             )
-        stiffness += kl.beta * (np.exp(log_growth) - 1).clip(-1 + 1e-12)
+        stiffness += problem.restraint.exponential * (np.exp(log_growth) - 1).clip(-1 + 1e-12)
     stiffness *= np.where(shares > 0, shares, 1.0)
     possible = log_reach + policy.logprobs > IMPOSSIBLE
     centred = np.where(
@@ -103,8 +171,10 @@ def pull(task: Task, estimator: Estimator, size: int, policy: Policy) -> Pull:
     largest = np.where(
         possible, np.maximum(np.abs(weights), shares * max(estimator.beta, _reward_size(task))), 0.0
     ).max((1, 2))
+    # Code that computes in float32 comes to rest within its own rounding.
+    largest *= 1 if estimator.structure.precision == "float64" else 1e4
     stiffness, visits = np.where(possible, stiffness, 1.0), np.exp(log_reach[..., 0])
-    each = Pull(centred, stiffness, policy.logprobs, visits, largest, isinstance(route, Linear))
+    each = Pull(centred, stiffness, policy.logprobs, visits, largest, linear)
     if not policy.tabular:
         return _pooled(task, policy, each, log_reach + policy.logprobs)
     return _with_later_states(task, policy, each) if kl and kl.structure.summed else each
@@ -154,78 +224,83 @@ def _pooled(task: Task, policy: Policy, each: Pull, log_flows: PerEdge) -> Pull:
     )
 
 
-def _levelling_step(now: Pull, estimator: Estimator) -> Array:
+def _levelling_step(now: Pull, problem: Problem) -> Array:
     """The move of each logit that would level its state's weights, were the other states to stay."""
     give, weights = np.exp(now.logprobs) / now.stiffness, now.weights + now.later
     step = (weights - divide(row_sums(give * weights), row_sums(give))[..., None]) / now.stiffness
-    kl = estimator.loss_kl
-    return np.sign(step) * np.log1p(np.abs(step)) if kl and kl.structure.exponential else step
+    return np.sign(step) * np.log1p(np.abs(step)) if problem.restraint.exponential else step
 
 
-def solve(task: Task, estimator: Estimator, size: int, start: Policy) -> Rest:
+def solve(problem: Problem, start: Policy) -> Rest:
     """The root that the update leads to from `start`, or where it was when the solver stopped."""
     with np.errstate(all="ignore"):
-        rest = _follow(task, estimator, size, start, FIRST_STEPS)
+        rest = _follow(problem, start, FIRST_STEPS)
         for finish in (polish, partial(_follow, steps=LAST_STEPS)):
             if not (rest.converged | rest.boundary).all():
-                rest = finish(task, estimator, size, rest.policy)
+                rest = finish(problem, rest.policy)
     return rest
 
 
-def _follow(task: Task, estimator: Estimator, size: int, policy: Policy, steps: int) -> Rest:
+def _follow(problem: Problem, policy: Policy, steps: int) -> Rest:
     """Levelling steps, at a rate that shrinks when they reverse.
 
     An update that depends on the pass rate can have several roots. No likely token's logit then moves by
     more than half a nat at a time, so that the first root on the way is not jumped over.
     """
     rate, previous = np.ones(len(policy.params)), np.zeros(policy.params.shape)
-    now, bounded = pull(task, estimator, size, policy), restrained(estimator)
+    now, bounded = pull(problem, policy), problem.restraint.holds
     stuck = ~np.isfinite(now.residual)
-    for _ in range(steps):
-        done = stuck | (now.residual <= TOLERANCE * now.size) | (rate < 1e-9)
-        if not bounded:
-            done |= now.movement <= TOLERANCE * now.size
-        if done.all():
-            break
-        step = np.where(done[:, None, None], 0.0, _levelling_step(now, estimator))
-        rate = _adapted(rate, step, previous, now, 1.0 if bounded else 1e12)
-        if not (bounded and policy.tabular and now.linear):
-            room = 0.5 + 0.5 * (-now.logprobs - 20).clip(0)
-            rate = np.where(done, rate, np.minimum(rate, 1 / (np.abs(step) / room).max((1, 2))))
-        moved = policy.params + rate[:, None, None] * step
-        now = pull(task, estimator, size, policy.with_params(moved))
-        # A copy whose weights overflow stays where they last were finite.
-        overflowed = ~np.isfinite(now.residual) & ~stuck
-        stuck |= overflowed
-        policy, previous = policy.with_params(np.where(stuck[:, None, None], policy.params, moved)), step
-        if overflowed.any():
-            now = pull(task, estimator, size, policy)
-    return _rest(task, policy, now, (not bounded) & (stuck | (now.movement <= 1e-6 * now.size)))
+    with working(f"following {problem.estimator.name}, at most", steps) as advance:
+        for _ in range(steps):
+            done = stuck | (now.residual <= TOLERANCE * now.size) | (rate < 1e-9)
+            if not bounded:
+                done |= now.movement <= TOLERANCE * now.size
+            if done.all():
+                break
+            step = np.where(done[:, None, None], 0.0, _levelling_step(now, problem))
+            rate = _adapted(rate, step, previous, now, (4.0 if problem.hidden else 1.0) if bounded else 1e12)
+            if not (bounded and policy.tabular and now.linear):
+                room = 0.5 + 0.5 * (-now.logprobs - 20).clip(0)
+                rate = np.where(done, rate, np.minimum(rate, 1 / (np.abs(step) / room).max((1, 2))))
+            moved = policy.params + rate[:, None, None] * step
+            now = pull(problem, policy.with_params(moved))
+            # A copy whose weights overflow stays where they last were finite.
+            overflowed = ~np.isfinite(now.residual) & ~stuck
+            stuck |= overflowed
+            policy, previous = policy.with_params(np.where(stuck[:, None, None], policy.params, moved)), step
+            if overflowed.any():
+                now = pull(problem, policy)
+            advance()
+    return _rest(problem.task, policy, now, (not bounded) & (stuck | (now.movement <= 1e-6 * now.size)))
 
 
-def polish(task: Task, estimator: Estimator, size: int, start: Policy) -> Rest:
+def polish(problem: Problem, start: Policy) -> Rest:
     """Newton's method: for where following the update is slow, and for roots that it moves away from."""
     from scipy.optimize import NoConvergence, newton_krylov
 
     with np.errstate(all="ignore"):
-        first = pull(task, estimator, size, start)
+        first = pull(problem, start)
         best, least = start.params.copy(), first.residual
 
         def steps(params: Array) -> Any:
-            now = pull(task, estimator, size, start.with_params(params))
+            now = pull(problem, start.with_params(params))
+            advance()
             better = now.residual < least
             best[better], least[better] = params[better], now.residual[better]
             if (least <= TOLERANCE * first.size).all():
                 raise NoConvergence
-            step = _levelling_step(now, estimator)
+            step = _levelling_step(now, problem)
             return step - step.mean(-1, keepdims=True)
 
         # However Newton's method ends, the best point that it has seen for each copy is kept.
-        if restrained(estimator):
-            with suppress(NoConvergence, ValueError):
-                newton_krylov(steps, start.params, maxiter=NEWTON_STEPS, inner_maxiter=60, f_tol=0)
+        if problem.restraint.holds:
+            with (
+                suppress(NoConvergence, ValueError),
+                working("Newton's method, at most", _NEWTON_PULLS) as advance,
+            ):
+                newton_krylov(steps, start.params, maxiter=NEWTON_STEPS, inner_maxiter=_INNER_STEPS, f_tol=0)
         policy = start.with_params(best)
-        return _rest(task, policy, pull(task, estimator, size, policy), False)
+        return _rest(problem.task, policy, pull(problem, policy), False)
 
 
 def _rest(task: Task, policy: Policy, now: Pull, spent: Array | bool) -> Rest:

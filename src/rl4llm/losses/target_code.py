@@ -84,7 +84,8 @@ class TargetCode:
 
     def _script(self, batch: Batch, advantages: Array, index: int) -> tuple[Script, Array]:
         """One batch, and the place of each of the task's tokens in it, (row, position, token)."""
-        assert batch.tokens is not None and batch.distributions is not None
+        assert batch.tokens is not None
+        assert batch.distributions is not None
 
         def rows(array: Array) -> Array:
             return array[index].reshape(-1, *array.shape[3:])

@@ -9,9 +9,10 @@ import numpy as np
 from rl4llm.analyses.comparison import Comparison, Row
 from rl4llm.core.network import NetworkPolicy
 from rl4llm.core.task import Task
-from rl4llm.exact.figures import HEADLINE
+from rl4llm.exact.figures import COST, HEADLINE
 from rl4llm.report import verdicts
 from rl4llm.report.data import to_json, write_csv
+from rl4llm.report.summary import Summary
 from rl4llm.report.terminal import Table, bullets, figure, say, show
 
 MAX_PROMPT_COLUMNS = 6
@@ -21,6 +22,7 @@ KEY = (
     "scale 1 and cosine 1 mean unbiased. Useful SNR is the squared signal along the true gradient over the "
     "variance: higher is better."
 )
+COLUMNS = " The prompt columns give it for each prompt, with its mean reward r."
 
 
 def describe(task: Task) -> str:
@@ -39,6 +41,8 @@ def heading(comparison: Comparison) -> str:
     parts = [describe(comparison.task), f"G = {sizes}", comparison.conditions]
     if len(terms := {each.kl for each in comparison.estimators}) == 1 and (kl := terms.pop()):
         parts.append(f"{kl.kind} with β = {kl.beta:g}")
+    elif len(betas := {each.beta for each in comparison.estimators}) == 1 and (beta := betas.pop()):
+        parts.append(f"measured against β = {beta:g}")
     if len(bonuses := {each.entropy_bonus for each in comparison.estimators}) == 1 and (
         bonus := bonuses.pop()
     ):
@@ -61,6 +65,19 @@ def noise(values: Mapping[str, Any]) -> tuple[float | None, float | None]:
     return variance / scale**2, error or None
 
 
+def _in(precision: str | None) -> str:
+    return "" if precision in (None, "float64") else f" in {precision}"
+
+
+def _rollouts(values: Mapping[str, Any]) -> str:
+    count = values.get("rollouts")
+    return (
+        f"{count:,.0f}"
+        if count is not None and count.is_integer() and count < 1e9
+        else _shown(values, "rollouts")
+    )
+
+
 def _headline(values: Mapping[str, Any]) -> list[str]:
     return [_shown(values, "scale"), _shown(values, "cosine", 4), figure(*noise(values))]
 
@@ -74,7 +91,8 @@ def summary(comparison: Comparison) -> Table:
     clips = any(cell.overall.clipped is not None for cell in every)
     header = ["estimator", *["G"] * sized, "scale", "cosine", "variance\n/scale²", "useful\nSNR"]
     header += [f"prompt {x}\nr={figure(every[0].prompts[x].pass_rate, digits=2)}" for x in prompts]
-    header += [*["clipped"] * clips, "how"]
+    costs = len({cell.overall.rollouts for cell in every}) > 1
+    header += [*["rollouts", "useful SNR\nper rollout"] * costs, *["clipped"] * clips, "how"]
     lines = []
     for cell in every:
         rows = [cell.overall, *(cell.prompts[x] for x in prompts)]
@@ -82,7 +100,7 @@ def summary(comparison: Comparison) -> Table:
             (
                 cell.overall.estimator,
                 [row.to_dict() for row in rows],
-                "exact" if cell.overall.exact else "sampled",
+                ("exact" if cell.overall.exact else "sampled") + _in(cell.overall.precision),
             )
         ]
         if cell.overall.sampled:
@@ -104,6 +122,7 @@ def summary(comparison: Comparison) -> Table:
                     *[str(cell.overall.group_size)] * sized,
                     *_headline(values[0]),
                     *(_shown(each, "useful_snr") for each in values),
+                    *[_rollouts(values[0]), _shown(values[0], "useful_snr_per_rollout")] * costs,
                     *["-" if share is None else f"{share:.2%}"] * clips,
                     how,
                 ]
@@ -118,7 +137,7 @@ def details(comparison: Comparison) -> Table:
         shared = {name: row[name] for name in ("group_size", "prompt", "pass_rate")}
         rows += [row, {"estimator": BESIDE, **shared, **row["table"]}] if "table" in row else [row]
     optional = ("relative_weight", "length_drift_right", "length_drift_wrong", "clipped", "kept", "transfer")
-    names = ["pass_rate", *HEADLINE, *(name for name in optional if any(name in row for row in rows))]
+    names = ["pass_rate", *HEADLINE, *COST, *(name for name in optional if any(name in row for row in rows))]
     lines = [
         [
             row["estimator"],
@@ -175,21 +194,32 @@ def as_json(comparison: Comparison) -> str:
     return to_json(rows=[row.to_dict() for row in comparison.rows])
 
 
+def flat_rows(comparison: Comparison) -> list[dict[str, Any]]:
+    return [
+        {key: value for key, value in row.to_dict().items() if key != "positions"} for row in comparison.rows
+    ]
+
+
+def _tables(comparison: Comparison, per_prompt: bool = False) -> list[Table]:
+    placed = _by_position(comparison)
+    first = details(comparison) if per_prompt else summary(comparison)
+    return [each for each in (first, _transfer(comparison), placed and positions(placed)) if each]
+
+
+def summarised(comparison: Comparison) -> Summary:
+    said = [f"{subject}: {sentence}" for subject, sentence in verdicts.sentences(comparison)]
+    return Summary(
+        heading(comparison), _tables(comparison), [*said, *verdicts.notes(comparison)], KEY + COLUMNS
+    )
+
+
 def print_comparison(comparison: Comparison, *, per_prompt: bool = False) -> None:
     say(heading(comparison), "bold")
-    placed = _by_position(comparison)
-    for table in (
-        details(comparison) if per_prompt else summary(comparison),
-        _transfer(comparison),
-        placed and positions(placed),
-    ):
-        if table:
-            say()
-            show(table)
+    for table in _tables(comparison, per_prompt):
+        say()
+        show(table)
     say()
-    say(
-        KEY + " The prompt columns give it for each prompt, with its mean reward r." * (not per_prompt), "dim"
-    )
+    say(KEY if per_prompt else KEY + COLUMNS, "dim")
     say()
     for subject, sentence in verdicts.sentences(comparison):
         say(f"{subject}: {sentence}")
@@ -206,9 +236,6 @@ def write_comparison(comparison: Comparison, folder: Path) -> list[Path]:
     from rl4llm.report.page import write_page
 
     drawn, placed = comparison_figure(comparison), _by_position(comparison)
-    flat = [
-        {key: value for key, value in row.to_dict().items() if key != "positions"} for row in comparison.rows
-    ]
     page = write_page(
         folder / "compare.html",
         "compare.html",
@@ -226,6 +253,6 @@ def write_comparison(comparison: Comparison, folder: Path) -> list[Path]:
     return [
         page,
         style.save(drawn, folder / "compare.png"),
-        write_csv(folder / "compare.csv", flat),
+        write_csv(folder / "compare.csv", flat_rows(comparison)),
         write_text(folder / "compare.json", as_json(comparison) + "\n"),
     ]

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 from rl4llm.analyses.fixed_points import FixedPoint, FixedPoints
 from rl4llm.report.comparison import describe
 from rl4llm.report.data import to_json, write_csv
-from rl4llm.report.terminal import Table, figure, say, show
+from rl4llm.report.summary import Summary
+from rl4llm.report.terminal import Table, figure
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -16,7 +17,14 @@ SAME = 1e-10
 
 
 def heading(found: FixedPoints) -> str:
-    terms = dict.fromkeys(f"{row.kl} with β = {row.beta:g}" if row.kl else "no KL term" for row in found.rows)
+    terms = dict.fromkeys(
+        f"{row.kl} with β = {row.beta:g}"
+        if row.kl
+        else f"π* at β = {row.beta:g}"
+        if row.beta
+        else "no KL term"
+        for row in found.rows
+    )
     return f"{describe(found.task)}, G = {found.rows[0].group_size}, {' or '.join(terms)}"
 
 
@@ -97,13 +105,12 @@ def as_json(found: FixedPoints) -> str:
     return to_json(rows=[row.to_dict() for row in found.rows])
 
 
+def summarised(found: FixedPoints) -> Summary:
+    return Summary(heading(found), [table(found)], [f"{name}: {said}" for name, said in sentences(found)])
+
+
 def print_fixed_points(found: FixedPoints) -> None:
-    say(heading(found), "bold")
-    say()
-    show(table(found))
-    say()
-    for subject, sentence in sentences(found):
-        say(f"{subject}: {sentence}")
+    summarised(found).show()
 
 
 def fixed_point_figure(found: FixedPoints) -> "Figure":

@@ -22,10 +22,13 @@ class Cell:
 
     @property
     def worth(self) -> float | None:
-        """Useful SNR per group drawn: groups that dynamic sampling throws away are paid for too."""
-        kept = [row.kept for row in self.prompts if row.kept]
-        draws = sum(1 / share for share in kept) / len(kept) if kept else 1.0
-        return None if self.overall.useful_snr is None else self.overall.useful_snr / draws
+        """Useful SNR per rollout: groups that dynamic sampling throws away are paid for too."""
+        return self.overall.useful_snr_per_rollout
+
+    @property
+    def backwards(self) -> bool:
+        """Whether it makes some prompt worse, which no number of samples would mend."""
+        return any(row.scale is not None and row.scale < -_slack(row, "scale") for row in self.prompts)
 
 
 def cells(comparison: Comparison) -> list[Cell]:
@@ -38,7 +41,7 @@ def cells(comparison: Comparison) -> list[Cell]:
 
 def _slack(row: Row, name: str) -> float:
     """How far a figure may be from a value and still be said to equal it."""
-    return 1e-9 + 3.5 * ((row.stderr or {}).get(name) or 0.0)
+    return 1e-9 + (row.rounding or 0.0) + 3.5 * ((row.stderr or {}).get(name) or 0.0)
 
 
 def _equals(row: Row, name: str, value: float) -> bool:
@@ -109,14 +112,15 @@ def _drift(rows: Sequence[Row]) -> list[str]:
 
 
 def _noise(cell: Cell, rivals: Sequence[Cell]) -> str | None:
-    ranked = [(rival.worth, rival) for rival in rivals if rival.worth is not None and rival.worth > 0]
-    if len(rivals) < 2 or not ranked or not cell.worth or cell.worth < 0:
+    ranked = [(each.worth, each) for each in rivals if each.worth and each.worth > 0 and not each.backwards]
+    if len(rivals) < 2 or not ranked or not cell.worth or cell.worth < 0 or cell.backwards:
         return None
     most, best = max(ranked, key=lambda pair: pair[0])
-    if most - cell.worth <= 1e-9 * most:
-        return "the best useful SNR here"
+    if most - cell.worth <= (1e-9 + (cell.overall.rounding or 0.0) + (best.overall.rounding or 0.0)) * most:
+        outdone = any(each.backwards and (each.worth or 0.0) > most for each in rivals)
+        return "the best useful SNR " + ("of those that point forwards" if outdone else "here")
     if not (cell.overall.exact and best.overall.exact):
-        errors = [(each.overall.stderr or {}).get("useful_snr") or 0.0 for each in (cell, best)]
+        errors = [(each.overall.stderr or {}).get("useful_snr_per_rollout") or 0.0 for each in (cell, best)]
         if most - cell.worth <= 2 * math.hypot(*errors):
             return f"level with {best.overall.estimator} within sampling error"
     return f"needs {_unlike_one(most / cell.worth)} times the samples of {best.overall.estimator}"
@@ -139,7 +143,12 @@ def sentences(comparison: Comparison) -> list[tuple[str, str]]:
 
 def notes(comparison: Comparison) -> list[str]:
     """What a reader needs in order not to misread the table."""
-    found = [*_reinforce_surprise(comparison), *_batches(comparison)]
+    found = [
+        *_reinforce_surprise(comparison),
+        *_batches(comparison),
+        *_sizes(comparison),
+        *_yardstick(comparison),
+    ]
     reasons: dict[tuple[str, str], list[str]] = {}
     for cell in cells(comparison):
         row = cell.overall
@@ -167,6 +176,37 @@ def notes(comparison: Comparison) -> list[str]:
     if comparison.left_out:
         found.append(f"Left out: {'; '.join(comparison.left_out)}.")
     return list(dict.fromkeys(found))
+
+
+def _sizes(comparison: Comparison) -> list[str]:
+    """A larger group has the higher useful SNR because it draws more, so sizes are ranked per rollout."""
+    every, best = cells(comparison), dict[int, list[str]]()
+    if len({cell.overall.group_size for cell in every}) == 1:
+        return []
+    for name in dict.fromkeys(cell.overall.estimator for cell in every):
+        own = [cell for cell in every if cell.overall.estimator == name]
+        if len(own) < 2 or any(cell.worth is None or cell.backwards for cell in own):
+            continue
+        first, second = sorted(own, key=lambda cell: -(cell.worth or 0.0))[:2]
+        gap, name = (first.worth or 0.0) - (second.worth or 0.0), "useful_snr_per_rollout"
+        noise = math.hypot(*((cell.overall.stderr or {}).get(name) or 0.0 for cell in (first, second)))
+        if gap > 2 * noise + 1e-6 * (first.worth or 0.0):
+            best.setdefault(first.overall.group_size, []).append(first.overall.estimator)
+    winners = "; ".join(f"G = {size} for {_names(names)}" for size, names in best.items())
+    advice = "Group sizes cost different numbers of rollouts, so compare them per rollout"
+    return [f"{advice}. The best is {winners}." if winners else f"{advice}."]
+
+
+def _yardstick(comparison: Comparison) -> list[str]:
+    if comparison.policies.current is comparison.policies.reference:
+        return []
+    names = [
+        each.name
+        for each in comparison.estimators
+        if each.whole_loss and not each.beta and "reference" in each.structure.reads
+    ]
+    advice = "is measured against the reward alone. If it holds a KL term, give that term's weight as --beta."
+    return [f"{name} {advice}" for name in names]
 
 
 def _names(names: Sequence[str]) -> str:
