@@ -31,7 +31,9 @@ def z_scores(row):
 )
 def test_draws_agree_with_the_whole_catalogue(task, options):
     found = rl4llm.compare("all", task, group_size=4, samples=2000, **options)
-    scores = np.array([z_scores(row) for row in found.rows if row.prompt == "all" and row.exact])
+    scores = np.array(
+        [z_scores(row) for row in found.rows if row.prompt == "all" and row.exact and row.variance]
+    )
     assert len(scores) >= 21
     assert np.abs(scores).max() < 4.5
 

@@ -9,6 +9,7 @@ import numpy as np
 from rl4llm import metrics
 from rl4llm.analyses.solver import Problem, Rest, polish, pull, solve
 from rl4llm.core.arrays import Array
+from rl4llm.core.network import NetworkPolicy
 from rl4llm.core.optimum import SMALLEST_BETA, optimal_policy
 from rl4llm.core.options import known_keywords
 from rl4llm.core.policy import Policy
@@ -120,6 +121,11 @@ def fixed_point(
     for estimator in chosen:
         estimator.check_group(group_size)
     task, rows, policies = make_task(task), [], {}
+    if isinstance(task.reference, NetworkPolicy):
+        raise UsageError(
+            "a resting point cannot be solved for in a network: follow the mean update with "
+            "`rl4llm train --expected --network transformer`"
+        )
     for estimator in chosen:
         blank = FixedPoint(
             estimator.name, "all", group_size, estimator.kl.kind if estimator.kl else None, estimator.beta

@@ -28,7 +28,7 @@ _LOST = "is lost to rounding: it is the difference of far larger terms"
 
 @dataclass(frozen=True, eq=False)
 class Figures:
-    """`errors` are standard errors. `rounding` bounds the relative error of the exact figures that are left."""
+    """`errors` are standard errors. `rounding` bounds the relative error of the exact figures shown."""
 
     values: dict[str, Array]
     errors: dict[str, Array]
@@ -292,7 +292,7 @@ def _blank_undefined(
     blank_all(~np.isfinite(signal), "the token weights are too large for float64")
     flat = truth.square < 1e-300
     if bounds is not None:
-        # A mean within its rounding error is zero, if that error is far below the true gradient or ĝ's own size.
+        # A mean within its rounding error is zero, if that is far below the true gradient or ĝ's own size.
         size, slight = np.sqrt(np.abs(signal)), max(1e-24, (1e3 * STEP[moments.precision]) ** 2)
         beside = np.where(flat, np.where(variance <= bounds.variance, np.inf, variance), truth.square)
         silent = (size <= bounds.mean) & (bounds.mean**2 <= slight * beside) & np.isfinite(variance)

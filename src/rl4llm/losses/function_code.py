@@ -37,7 +37,7 @@ _READS = {
 
 
 class FunctionCode:
-    """Trial runs find how the function wants its inputs, and the fastest way to run it that changes nothing."""
+    """Trial runs find how the function wants its inputs, and the fastest sound way to run it."""
 
     def __init__(self, call: Call, name: str) -> None:
         if call.names("teacher_logits", "teacher_logprobs"):
@@ -87,7 +87,7 @@ class FunctionCode:
         return not (ways.distributed or ways.packing != "none" or self.gives_advantages)
 
     def _can_be_mapped(self, trial: Script, other: Script) -> bool:
-        """Only a function with no state and no dice is handed vmap's tensors, which it might otherwise keep."""
+        """A function with state might keep vmap's tensors, so only one with none, and no dice, gets them."""
         if not self._stackable or self.call.conventions.total_as_int:
             return False
         dice = Dice(self.call.function)

@@ -1,7 +1,7 @@
 """Running a `Target`, such as an installed trainer, on the batches of a task.
 
-A target has a vocabulary of its own, tells rows apart by their tokens, and wants each to end in its EOS. So at
-each position the sampled token trades places with a label. Probabilities and lengths stay as they are.
+A target has a vocabulary of its own, tells rows apart by their tokens, and wants each to end in its EOS. So
+at each position the sampled token trades places with a label. Probabilities and lengths are kept.
 """
 
 from collections.abc import Callable, Iterator

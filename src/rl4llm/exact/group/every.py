@@ -60,7 +60,7 @@ class AllGroups(Weighing):
         return self.estimator.pool(self.bound.batch(responses.every[prompts, members])), chances.prod(-1)
 
     def _suspects(self) -> Array:
-        """Some batches, with those whose responses are all one: code that breaks ties by chance does so there."""
+        """Some batches, and those of one response throughout, where code may break ties by chance."""
         alike = np.arange(min(self.cases, _PROBES)) * ((self.groups - 1) // max(self.cases - 1, 1))
         return np.append(np.random.default_rng(0).integers(self.batches, size=_PROBES), alike)
 

@@ -2,7 +2,7 @@
 
 Responses with the same reward and length form a *class*, and a *mix* n says how many of each class a group
 holds. A response's term u of ĝ is then a function of itself and the mix, so each response is weighed once per
-mix. Given the mix the members are independent, and with μ_c = E[u | class c, n] the law of total variance gives
+mix. Given the mix the members are independent. With μ_c = E[u | class c, n], by the law of total variance,
 
     E ĝ    = Σ_n P(n)·Σ_c n_c·μ_c
     E‖ĝ‖² = Σ_n P(n)·(‖Σ_c n_c·μ_c‖² + Σ_c n_c·(E[‖u‖² | c, n] − ‖μ_c‖²))
