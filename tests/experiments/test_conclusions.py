@@ -15,6 +15,7 @@ from rl4llm.experiments import (
     group_size,
     length_bias,
     long_responses,
+    off_policy,
     over_optimisation,
     pass_at_k,
 )
@@ -297,3 +298,23 @@ def test_distillations_exact_lead_grows_on_chain_and_not_on_steps():
     )
     assert chain > 100
     assert 1 < steps < 1.5
+
+
+@pytest.mark.parametrize("task", ["chain", "chain-eos"])
+def test_where_prompts_share_nothing_a_lag_stalls_clips_and_no_correction_beats_none(task):
+    lag, noise = (
+        off_policy.kept(data("off-policy"), task, *at) for at in (("lag", 64), ("sampler_noise", 1))
+    )
+    assert max(lag["clip"], lag["gspo"]) < 70 < 85 < min(lag[rule] for rule in ("token", "cispo", "dppo-tv"))
+    assert max(noise["sequence"], noise["geometric-mask"]) < noise["truncated"] - 15
+    for shares in (lag, noise):
+        assert direction(shares["no ratio"], max(shares.values())) == 0
+
+
+def test_where_prompts_share_parameters_a_lag_still_stalls_clips_and_noise_needs_the_sequence_weight():
+    lag, noise = (
+        off_policy.kept(data("off-policy"), "loglinear-shared", *at)
+        for at in (("lag", 64), ("sampler_noise", 1))
+    )
+    assert max(lag["clip"], lag["gspo"]) < 40 < 70 < lag["token"]
+    assert noise["no ratio"] < 30 < 70 < noise["sequence"]

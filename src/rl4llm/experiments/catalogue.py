@@ -12,8 +12,8 @@ from rl4llm.experiments.kit.shape import Experiment, Outcome, conclude
 # The order of teaching. Any other module here is an experiment too, and comes after these.
 _ORDER = (
     "baselines", "credit", "gae", "group-size", "prompt-weights", "length-bias", "frontier", "kl-estimators",
-    "staleness", "all-methods", "over-optimisation", "dpo-displacement", "calibration", "pass-at-k",
-    "long-responses", "distillation",
+    "staleness", "off-policy", "all-methods", "over-optimisation", "dpo-displacement", "calibration",
+    "pass-at-k", "long-responses", "distillation",
 )  # fmt: skip
 _FOUND = {module.name.replace("_", "-") for module in pkgutil.iter_modules([str(Path(__file__).parent)])}
 NAMES = (*_ORDER, *sorted(_FOUND - {*_ORDER, "catalogue", "kit", "output"}))

@@ -28,7 +28,7 @@ class Amount(float):
             return f"{float(f'{self:.3g}'):,.0f}" if 100 <= abs(self) < 1e6 else f"{self:.3g}"
         # Down to the error's first digit, but no more than four digits of the value.
         places = max(-math.floor(math.log10(max(self.stderr, abs(self) * 1e-3))), 0)
-        return f"{self:,.{places}f} ± {max(self.stderr, 10.0**-places):,.{places}f}"
+        return f"{self:z,.{places}f} ± {max(self.stderr, 10.0**-places):,.{places}f}"
 
     def over(self, other: "Amount") -> "Amount":
         """The ratio, with the standard error that it has if the two are independent."""
