@@ -7,7 +7,7 @@ import numpy as np
 from rl4llm.core.rollouts import Rollouts
 from rl4llm.core.task import Task
 from rl4llm.errors import TooLargeError, UsageError, whole
-from rl4llm.methods.cohort import Cohort, fields_of
+from rl4llm.methods.cohort import Cohort
 from rl4llm.methods.lookup import recipe
 from rl4llm.methods.loop import MAX_TOKENS
 from rl4llm.methods.method import Context
@@ -25,5 +25,5 @@ def offline_pairs(method: str, task: str | Task = "default", seed: int = 0) -> R
         raise TooLargeError(f"these pairs hold more than {MAX_TOKENS:,} tokens, too many to list: use fewer")
     cohort = Cohort(task, 1)
     blocks = [built.collect(cohort, [], k).rollouts[0] for k in range(math.ceil(built.pairs / built.batch))]
-    fields = zip(*map(fields_of, blocks), strict=True)
+    fields = zip(*(block.fields for block in blocks), strict=True)
     return Rollouts(task, *(np.concatenate(field, axis=1)[:, : built.pairs] for field in fields))

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from rl4llm.estimators.catalogue.turns import ENTRIES as TURN_ENTRIES
 
 from rl4llm import make_task
 from rl4llm.core.policy import Policies
@@ -87,6 +88,13 @@ def test_an_estimators_update_has_the_engines_mean_and_variance(spec, pieces):
     assert_variance(gradients, exact.mean, exact.variance)
 
 
+@pytest.mark.parametrize("spec", ["rloo", "dapo-dynamic", "gae", *TURN_ENTRIES])
+@pytest.mark.parametrize("task", ["guess", "tool"])
+def test_an_update_on_episodes_has_the_engines_mean(spec, task):
+    still = Still(spec, make_task(task, length=2), beta=0)
+    assert_mean(still.gradients(), still.method.expected(still.at))
+
+
 OTHERS = [
     *(name for name in METHODS if name != "exact"),
     "dpo(online=true)",
@@ -97,9 +105,9 @@ OTHERS = [
 
 
 @pytest.mark.parametrize("spec", OTHERS)
-@pytest.mark.parametrize("task", ["eos", "steps-dense", "loglinear-shared"])
+@pytest.mark.parametrize("task", ["eos", "steps-dense", "loglinear-shared", "guess", "tool"])
 def test_a_methods_update_has_its_expected_mean_and_variance(spec, task):
-    still = Still(spec, make_task(task, **SMALL))
+    still = Still(spec, make_task(task, **{"length": 2} if task in ("guess", "tool") else SMALL))
     if critic := getattr(still.method, "critic", None):
         critic.values += np.random.default_rng(2).random(critic.values.shape[1:]) / 2
     gradients, mean = still.gradients(), still.method.expected(still.at)

@@ -16,15 +16,17 @@ _ORDER = (
     "pass-at-k", "long-responses", "distillation",
 )  # fmt: skip
 _FOUND = {module.name.replace("_", "-") for module in pkgutil.iter_modules([str(Path(__file__).parent)])}
-NAMES = (*_ORDER, *sorted(_FOUND - {*_ORDER, "catalogue", "kit", "output"}))
+# These download a model and take minutes, so `all` leaves them out.
+ON_REQUEST = ("carry-over",)
+NAMES = (*_ORDER, *sorted(_FOUND - {*_ORDER, *ON_REQUEST, "catalogue", "kit", "output"}))
 _ALIASES = {"over-optimization": "over-optimisation", "pass@k": "pass-at-k"}
 
 
 def known(name: str) -> str:
     """The name as `NAMES` spells it."""
     key = _ALIASES.get(canonical(name), canonical(name))
-    if key not in NAMES:
-        raise unknown("experiment", name, NAMES, "`rl4llm experiment` lists them.")
+    if key not in NAMES + ON_REQUEST:
+        raise unknown("experiment", name, NAMES + ON_REQUEST, "`rl4llm experiment` lists them.")
     return key
 
 

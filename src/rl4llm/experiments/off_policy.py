@@ -91,7 +91,9 @@ def draw(data: Data) -> Figure:
                 errors = [end.stderr or 0 for end in ends.values()]
                 each.errorbar(list(ends.values()), list(ends), xerr=errors, **look | {"linestyle": ""})
             each.axvline(
-                data.value("reward", part="on policy", task=task, step=STEPS), label="on policy", **GUIDE
+                data.value("reward", part="on policy", task=task, step=STEPS),
+                label="trained on policy",
+                **GUIDE,
             )
             each.invert_yaxis()
             each.tick_params("y", labelsize=8)

@@ -32,14 +32,9 @@ class Update:
     extra: Array | None = None
 
 
-def fields_of(rollouts: Rollouts) -> tuple[Array, ...]:
-    return rollouts.prompts, rollouts.edges, rollouts.mask, rollouts.endings, rollouts.outcomes
-
-
 def stacked(each: Sequence[Rollouts], axis: int = 0) -> Rollouts:
-    return Rollouts(
-        each[0].task, *(np.stack(field, axis) for field in zip(*map(fields_of, each), strict=True))
-    )
+    fields = zip(*(own.fields for own in each), strict=True)
+    return Rollouts(each[0].task, *(np.stack(field, axis) for field in fields))
 
 
 def uniforms(streams: Streams, shape: tuple[int, ...]) -> Array:

@@ -19,7 +19,7 @@ from rl4llm.estimators.estimator import Estimator
 from rl4llm.exact.engine import expected_update, moments
 from rl4llm.exact.response.geometry import Weights, summed_gradient
 from rl4llm.exact.results import NoRoute
-from rl4llm.methods.cohort import Cohort, Streams, Update, fields_of, uniforms
+from rl4llm.methods.cohort import Cohort, Streams, Update, uniforms
 from rl4llm.methods.critics import Critic
 from rl4llm.methods.method import Context, Method
 from rl4llm.metrics import no_signal_rate
@@ -170,12 +170,12 @@ class PolicyGradient(Method):
 
         def draw(among: Array | None = None) -> Rollouts:
             drawn = cohort.draw((count, self.context.group_size), streams, among=among)
-            return Rollouts(self.task, *fields_of(drawn))
+            return Rollouts(self.task, *drawn.fields)
 
         rollouts = draw()
         if not self.estimator.dynamic:
             return rollouts, count
-        kept = Rollouts(self.task, *map(np.array, fields_of(rollouts)))
+        kept = Rollouts(self.task, *map(np.array, rollouts.fields))
         flat = np.ptp(rollouts.rewards, axis=-1) == 0
         times = np.ones(flat.shape, dtype=int)
         for _ in range(MAX_DRAWS - 1):
@@ -186,7 +186,7 @@ class PolicyGradient(Method):
             waiting = np.flatnonzero(flat.any((1, 2)))
             again, places = draw(waiting), flat.nonzero()
             again = again[flat[waiting]]
-            for old, new in zip(fields_of(kept), fields_of(again), strict=True):
+            for old, new in zip(kept.fields, again.fields, strict=True):
                 old[places] = new
             flat[places] = np.ptp(again.rewards, axis=-1) == 0
         return kept, times.sum(-1)
@@ -196,6 +196,8 @@ class PolicyGradient(Method):
         batch: Batch = _Drawn(**vars(self.rewards_only.batch(rollouts)), known_lengths=rollouts.lengths)
         if "tokens" in self.reads:
             batch = replace(batch, tokens=rollouts.responses)
+        if "states" in self.reads:
+            batch = replace(batch, states=rollouts.states)
         if self.reads_logprobs or cohort.sampler:
             reference = cohort.logprobs(rollouts, self.task.reference)
             batch = replace(batch, logprobs=cohort.logprobs(rollouts), ref_logprobs=reference)

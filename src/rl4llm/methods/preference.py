@@ -11,7 +11,7 @@ from rl4llm.core.arrays import Array
 from rl4llm.core.policy import Policies
 from rl4llm.core.rollouts import Rollouts, grad_log_likelihood, listing
 from rl4llm.errors import TooLargeError, UsageError, flag, whole
-from rl4llm.methods.cohort import Cohort, Streams, Update, fields_of, uniforms
+from rl4llm.methods.cohort import Cohort, Streams, Update, uniforms
 from rl4llm.methods.method import Context, Method
 
 MAX_BATCH = 100_000
@@ -82,7 +82,7 @@ class Preference(Method):
         lost = uniforms(streams, rewards.shape[1:-1]) >= sigmoid(rewards[..., 0] - rewards[..., 1])
         ordered = (
             np.where(lost.reshape(lost.shape + (1,) * (field.ndim - 3)), field[:, :, :, ::-1], field)
-            for field in fields_of(drawn)
+            for field in drawn.fields
         )
         return Pairs(Rollouts(self.task, *ordered), (np.arange(self.batch) < used) / self.batch)
 
