@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from rl4llm.estimators.catalogue.turns import ENTRIES as TURN_ENTRIES
 
 from rl4llm import make_task
 from rl4llm.core.policy import Policies
@@ -88,7 +87,7 @@ def test_an_estimators_update_has_the_engines_mean_and_variance(spec, pieces):
     assert_variance(gradients, exact.mean, exact.variance)
 
 
-@pytest.mark.parametrize("spec", ["rloo", "dapo-dynamic", "gae", *TURN_ENTRIES])
+@pytest.mark.parametrize("spec", ["rloo", "dapo-dynamic", "gae", "reward-to-go"])
 @pytest.mark.parametrize("task", ["guess", "tool"])
 def test_an_update_on_episodes_has_the_engines_mean(spec, task):
     still = Still(spec, make_task(task, length=2), beta=0)
