@@ -50,6 +50,9 @@ def _weights(axes: Any, check: Data) -> None:
     axes.plot(slots[finite], got[finite], "o", color=_COLOURS[check["status"]], label="found")
     if not finite.all():
         axes.plot(slots[~finite], 0 * slots[~finite], "x", color="black", label="not finite")
-    axes.set_xticks(slots[:: len(rows[0]["got"])] - 0.5, range(len(rows)), ha="left")
-    axes.set(title=check["id"], xlabel="row, token by token", ylabel="token weight")
+    for start in slots[:: len(rows[0]["got"])][1:]:
+        axes.axvline(start - 0.5, color="#777777", linewidth=0.8)
+    axes.grid(False, axis="x")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.set(title=check["id"], xlabel="token, one row after another", ylabel="token weight")
     axes.legend()
