@@ -57,6 +57,7 @@ def test_a_critics_micro_batches_are_summed_to_twice_the_gradient(checks):
         ("tokens_of_one_rank", "ranks.unequal-tokens"),
         ("whitened_on_a_shard", "ranks.unequal-tokens"),
         ("group_of_one_rank", "ranks.groups-span"),
+        ("early_return", "ranks.idle-rank"),
     ],
 )
 @pytest.mark.parametrize("ranks", [2, 3])
@@ -180,3 +181,21 @@ def test_no_declaration_clears_a_fault_on_ordinary_input(checks):
     never = "masked-rows,non-finite,missing-rewards,near-ties,stale-samples,kl-term,pad-is-eos"
     for name in ("padding", "groups_mixed", "ties", "kl_gradient"):
         assert with_status(checks(BUGS[name], never=never, single_turn=True), "fail")
+
+
+@pytest.mark.parametrize(
+    ("name", "check", "words"),
+    [
+        ("critic_of_logits", "critic.direction", "sigmoid"),
+        ("advantages_as_a_list", "groups-mixed.reward-shift", "changes nothing"),
+        ("loss_among_metrics", "stop-gradient.direction", "pushed up"),
+        ("kl_over_the_vocabulary", "kl-gradient.expected-gradient", "per-token reverse"),
+        ("shaped_by_entropy", "stop-gradient.direction", "pushed up"),
+        ("whole_ppo_step", "clipping.sides", "[0.8, 1.2]"),
+    ],
+)
+def test_right_code_of_an_unusual_shape_draws_only_conditional_warnings(checks, name, check, words):
+    found = checks(getattr(declared, name))
+    assert words in found[check].summary
+    assert not with_status(found, "fail", "error")
+    assert all(found[name].unless for name in with_status(found, "warn"))

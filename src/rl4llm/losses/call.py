@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,8 @@ SAMPLING = ("temperature", "top_k", "top_p")
 _SETTABLE = ("group_size", "temperature")
 _REPLACEABLE = (
     *("total_rows", "world_size", "cu_seqlens", "returns", "old_values", "advantage_mask", "trajectory_ids"),
-    *("teacher_logits", "teacher_logprobs", "turns", "states", "observations", "tokens"),
+    *("old_logits", "ref_logits", "teacher_logits", "teacher_logprobs"),
+    *("turns", "states", "observations", "tokens"),
 )
 """Inputs whose place a setting may take, for a function that means something else by the name."""
 _DIFFERENTIATED = ("logprobs", "entropies", "logits")
@@ -135,7 +137,10 @@ class Call:
         totals, ranks = Totals.of(script), script.layout.ranks
         if ranks == 1 and not self.conventions.distributed:
             return self._on_one_rank(script, totals)
-        from rl4llm.losses.ranks import on_ranks  # slow to import, and seldom needed
+        # Slow to import, and seldom needed. If a rank imported the first, its group would become the default.
+        import torch.distributed.nn.functional  # noqa: F401
+
+        from rl4llm.losses.ranks import on_ranks
 
         shares = [script.take(rows) for rows in np.array_split(np.arange(script.rows), ranks)]
         try:
@@ -244,6 +249,8 @@ def working_call(call: Call, script: Script, shifts: Sequence[Any] = ("none", "a
 
 def _first_tensor(result: Any) -> Any:
     """The loss or advantages out of a tuple, a mapping or an object that also carries metrics."""
+    if isinstance(result, list) and len(result) > 1 and all(map(_is_a_number, result)):
+        return torch.tensor([float(item) for item in result], dtype=torch.float64)
     if isinstance(result, tuple | list) and result and not hasattr(result, "loss"):
         result = result[0]
     for key in ("loss", "advantages"):
@@ -251,11 +258,22 @@ def _first_tensor(result: Any) -> Any:
             result = result.get(key, result)
         elif not torch.is_tensor(result):
             result = getattr(result, key, result)
+    if isinstance(result, Mapping):
+        trained = [x for x in result.values() if torch.is_tensor(x) and x.requires_grad]
+        if len(trained) != 1:
+            raise TypeError(
+                f"it returned {', '.join(map(str, result))}: put the one to minimise under 'loss'"
+            )
+        return trained[0]
     if isinstance(result, np.ndarray | float):
         return torch.as_tensor(result)
     if not torch.is_tensor(result):
         raise TypeError(f"it returned a {type(result).__name__}, not a tensor")
     return result
+
+
+def _is_a_number(item: Any) -> bool:
+    return isinstance(item, Real) or (torch.is_tensor(item) and item.ndim == 0 and not item.requires_grad)
 
 
 def _joined(outcomes: Sequence[Outcome], rule: str) -> Outcome:

@@ -35,6 +35,8 @@ _ARRAYS: dict[str, Callable[[Script], Any]] = {
     "group_ids": lambda s: s.group_ids,
     "trajectory_ids": Script.trajectory_ids,
     "logits": lambda s: s.logits() + _UNNORMALISED,
+    "old_logits": lambda s: s.logits("old") + _UNNORMALISED,
+    "ref_logits": lambda s: s.logits("ref") + _UNNORMALISED,
     "teacher_logits": lambda s: s.teacher() * s.temperature + _UNNORMALISED,
     "teacher_logprobs": Script.teacher_logprobs,
     "token_ids": lambda s: s.token_ids,
@@ -163,6 +165,9 @@ class Frame:
             return script.token_advantages()
         if name == "teacher_logprobs" and conventions.whole_teacher:
             return script.teacher()
+        if name == "old_values" and not conventions.critic and name not in script.extras:
+            # Advantages are built from these, and must not move with the policy's ratios.
+            return script.with_junk(name, script.values * script.mask)
         return script.extras[name] if name in script.extras else _ARRAYS[name](script)
 
     def _placed(self, name: str) -> Any:

@@ -1,8 +1,9 @@
 """Right code of unusual shapes. Some of it is right only given a declaration, which `NEEDS` holds."""
 
 import torch
+import torch.nn.functional as F
 
-from tests.audit.zoo.parts import clipped, k3, masked_mean
+from tests.audit.zoo.parts import clipped, k3, masked_mean, scores_of
 
 NEEDS = {
     "gae_padded_on_the_left": {"padding": "left", "single_turn": True},
@@ -70,3 +71,38 @@ def a_vote_for_each_row(logprobs, mask, rewards, group_ids, trajectory_ids):
 def a_vote_for_each_trajectory(logprobs, mask, rewards, group_ids, trajectory_ids):
     votes = 1 / (trajectory_ids[:, None] == trajectory_ids).to(rewards).sum(1)
     return -(votes * _centred(rewards, group_ids, votes) * masked_mean(logprobs, mask, 1)).sum() / votes.sum()
+
+
+def critic_of_logits(values, returns, mask):
+    return masked_mean(
+        F.binary_cross_entropy_with_logits(values, returns.clamp(0, 1), reduction="none"), mask
+    )
+
+
+def advantages_as_a_list(rewards, group_ids):
+    return [
+        float(reward - rewards[group_ids == group].mean())
+        for reward, group in zip(rewards, group_ids, strict=True)
+    ]
+
+
+def loss_among_metrics(logprobs, advantages, mask):
+    return {"tokens": mask.sum(), "policy_loss": -masked_mean(advantages[:, None] * logprobs, mask)}
+
+
+def kl_over_the_vocabulary(logits, ref_logits, token_ids, advantages, mask, beta=0.1):
+    policy = logits.log_softmax(-1)
+    kl = (policy.exp() * (policy - ref_logits.log_softmax(-1))).sum(-1)
+    return masked_mean(beta * kl - advantages[:, None] * scores_of(logits, token_ids), mask)
+
+
+def shaped_by_entropy(logprobs, entropies, token_advantages, mask):
+    return -masked_mean(token_advantages * (1 + 0.4 * entropies.detach()) * logprobs, mask)
+
+
+def whole_ppo_step(logprobs, old_logprobs, values, old_values, rewards, mask):
+    errors = rewards[:, None] - old_values
+    centred = errors - masked_mean(errors, mask)
+    ratio = (logprobs - old_logprobs).exp()
+    policy = clipped(ratio, centred * (masked_mean(centred**2, mask) + 1e-8).rsqrt())
+    return masked_mean(policy + 0.1 * (values - rewards[:, None]) ** 2, mask)

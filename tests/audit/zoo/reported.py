@@ -265,3 +265,89 @@ def k3_without_the_ratio_fixed(logprobs, old_logprobs, ref_logprobs, mask, rewar
     ratio = (logprobs - old_logprobs).exp()
     each = clipped(ratio, z_scores(rewards, group_size)) + beta * ratio * k3(logprobs, ref_logprobs)
     return masked_mean(each, mask, 1).mean()
+
+
+@caught_by("entropy.bonus", "warn")
+def entropy_of_samples(logprobs, advantages, mask):
+    return -masked_mean(advantages[:, None] * logprobs - 0.01 * logprobs, mask)
+
+
+def entropy_of_samples_fixed(logprobs, advantages, mask):
+    return -masked_mean((advantages[:, None] - 0.01 * logprobs.detach()) * logprobs, mask)
+
+
+def _following(values, mask):
+    return F.pad((values * mask)[:, 1:], (0, 1))
+
+
+@caught_by("critic.direction", "warn", single_turn=True)
+def target_attached(values, token_rewards, mask):
+    return masked_mean((token_rewards + _following(values, mask) - values) ** 2, mask)
+
+
+def target_attached_fixed(values, token_rewards, mask):
+    return masked_mean((token_rewards + _following(values, mask).detach() - values) ** 2, mask)
+
+
+@caught_by("critic.direction")
+def baseline_attached(logprobs, values, rewards, mask):
+    errors = rewards[:, None] - values
+    return masked_mean(errors**2 / 2 - errors * logprobs, mask)
+
+
+def baseline_attached_fixed(logprobs, values, rewards, mask):
+    errors = rewards[:, None] - values
+    return masked_mean(errors**2 / 2 - errors.detach() * logprobs, mask)
+
+
+def _summed(errors, order, lam=0.95):
+    advantages, running = torch.zeros_like(errors), 0.0
+    for t in order(range(errors.shape[1])):
+        advantages[:, t] = running = errors[:, t] + lam * running
+    return advantages
+
+
+@caught_by("gae.credit", single_turn=True)
+def gae_run_forwards(token_rewards, values, mask):
+    return _summed(token_rewards + _following(values, mask) - values * mask, iter)
+
+
+def gae_run_forwards_fixed(token_rewards, values, mask):
+    return _summed(token_rewards + _following(values, mask) - values * mask, reversed)
+
+
+@caught_by("gae.credit")
+def gae_of_later_values(token_rewards, values, mask):
+    return gae_run_forwards_fixed(token_rewards, _following(values, mask), mask)
+
+
+@caught_by("gae.credit")
+def gae_of_negated_values(token_rewards, values, mask):
+    return gae_run_forwards_fixed(token_rewards, -values, mask)
+
+
+@caught_by("clipping.sides")
+def dual_clip_as_a_floor(logprobs, old_logprobs, token_advantages, mask):
+    each = clipped((logprobs - old_logprobs).exp(), token_advantages)
+    return masked_mean(torch.where(token_advantages < 0, each.maximum(-3 * token_advantages), each), mask)
+
+
+@caught_by("distillation.divergence", "warn")
+def top_tokens_unnormalised(logits, teacher_logits, mask):
+    teacher, top = teacher_logits.log_softmax(-1).topk(3)
+    return masked_mean((teacher.exp() * (teacher - logits.log_softmax(-1).gather(-1, top))).sum(-1), mask)
+
+
+@caught_by("distillation.divergence")
+def only_the_teacher_softened(logits, teacher_logits, mask):
+    return teacher_shifted_fixed(logits, teacher_logits / 2, mask)
+
+
+def early_return(logprobs, advantages, mask):
+    return tokens_of_one_rank_fixed(logprobs, advantages, mask) if advantages.any() else 0 * logprobs.sum()
+
+
+def early_return_fixed(logprobs, advantages, mask):
+    from torch.distributed.nn.functional import all_reduce
+
+    return -all_reduce((advantages[:, None] * logprobs * mask).sum()) / all_reduce(mask.sum())

@@ -39,6 +39,8 @@ _FIRST = (
     "critic",
     "distillation",
     "precision",
+    "ranks",
+    "collectives",
     "expectation",
 )
 """The order of the report. Other families follow by name."""

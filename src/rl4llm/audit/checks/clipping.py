@@ -126,13 +126,14 @@ def _range_excludes_one(bench: Bench) -> Check | None:
     script = bench.batch(1, 2, lengths=((2,),), rewards=((1.0, -1.0),), probability=0.04)
     before = bench.signal(script)
     dead = np.abs(before).max(1) <= 1e-6 * np.abs(before).max()
-    for ratio in (0.1, 0.5, 2.0, 3.0) if dead.any() else ():
+    for ratio in (0.1, 0.5, 2.0, 3.0, 12.0) if dead.any() else ():
         after = bench.signal(batches.with_ratios(script, np.log(ratio), bench.anchor))
         if np.abs(after[dead]).max() > 1e-3 * np.abs(after).max():
             return Check(
                 "fail",
                 f"a response has no gradient at ratio 1 but has one at {ratio:g}",
-                f"The clip range does not contain 1, or is applied to the log-ratio. {_FORM}",
+                "The clip range does not contain 1, it is applied to the log-ratio, or a dual clip has "
+                f"`max` for `min`. {_FORM}",
                 gap(before, after / ratio),
                 example("on policy", script, before, after / ratio),
             )

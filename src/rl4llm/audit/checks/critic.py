@@ -7,8 +7,10 @@ from dataclasses import replace
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy.special import logit
 
 from rl4llm.audit.bench import TOLERANCE, Bench, remembered
+from rl4llm.audit.bench.declared import never
 from rl4llm.audit.checks import batch_split, masked_rows, padding, tokens
 from rl4llm.audit.results.findings import STATUSES, Check, Skip, example, gap, scale
 from rl4llm.losses.script import Floats, Script
@@ -17,6 +19,13 @@ from rl4llm.losses.target import Feature
 KIND = "the critic's loss"
 _ERRORS = np.array([-3.0, 0.02, -0.3, 1.5, 0.1, -0.7, 6.0, -0.05])
 _FORM = "PPO's form is `max((value - return)², (old + (value - old).clamp(-ε, ε) - return)²)`."
+_BESIDE = {
+    **dict.fromkeys((padding.extra_columns, padding.masked_values, padding.masked_gradient)),
+    **dict.fromkeys((tokens.sampled, tokens.prompt_and_tools)),
+    masked_rows.trained: never("masked-rows"),
+    **dict.fromkeys((batch_split.equal_lengths, batch_split.unequal_lengths), never("micro-batches")),
+}
+"""The checks that a critic beside a policy needs too, each with the declaration that rules it out."""
 
 
 @remembered
@@ -48,6 +57,9 @@ def _pulls(bench: Bench, script: Script) -> Floats:
 
 def direction(bench: Bench) -> Check:
     bench = _critic(bench)
+    if _takes_logits(bench):
+        summary = "it pulls the sigmoid of each value towards its return"
+        return _misaligned(bench) or Check("pass", summary, figures={"loss": "on logits"})
     for value in (4.0, -4.0, 0.5):
         script = _staged(bench, value, (1.0, 0.0))
         weights, errors = bench.weights(script), (script.rewards[:, None] - script.values) * script.mask
@@ -59,13 +71,40 @@ def direction(bench: Bench) -> Check:
             cause = "The values are detached, or the target is built from them and is not."
             return Check("fail", "no gradient reaches the values", cause, 1.0, shown)
         cause = (
-            "The sign is wrong, values and returns are broadcast against each other, or the returns are "
-            "built from advantages that have already been whitened."
+            "The sign is wrong, values and returns are broadcast against each other, the returns are built "
+            "from whitened advantages, or the policy's loss has an advantage that is not detached."
         )
         return Check(
             "fail", "it does not pull every value towards its return", cause, gap(weights, right), shown
         )
-    return _misaligned(bench) or _named(bench)
+    return _misaligned(bench) or _attached(bench) or _named(bench)
+
+
+def _takes_logits(bench: Bench) -> bool:
+    """Whether values rest at their returns' logits, as under a cross-entropy."""
+    returns = np.array([0.9, 0.2])
+    low, at, high = (_pulls(bench, _staged(bench, logit(returns) + x, returns)) for x in (-0.5, 0, 0.5))
+    return bool((low > 0).all() and (high < 0).all() and np.abs(at).max() < TOLERANCE * low.min())
+
+
+def _attached(bench: Bench) -> Check | None:
+    """A target is built from later values. So if an earlier value moves their gradient, it flows back."""
+    script = bench.batch(2, 2, lengths=((4,),), probability=0.3)
+    first = np.zeros(script.mask.shape)
+    first[0, 0] = 0.05
+    script = script.but(extras={"old_values": script.values + first / 2})
+    before, after = bench.weights(script), bench.weights(script.but(values=script.values + first))
+    change = np.abs(after - before)
+    if not change[0, 1:].max() > max(0.02 * change[0, 0], 10 * change[1:].max(), 1e-9):
+        return None
+    return Check(
+        "warn",
+        "values are also pulled towards earlier ones, through the targets that they enter",
+        "The returns are built from the values and not detached. That is a residual-gradient method, "
+        "which does not converge to the policy's values when the next token is random.",
+        float(change[0, 1:].max() / change.max()),
+        example("the value of row 0, token 0 raised by 0.05", script, after, before),
+    )
 
 
 def _misaligned(bench: Bench) -> Check | None:
@@ -113,8 +152,8 @@ def _named(bench: Bench) -> Check:
     return Check(
         "warn",
         "a value that equals its return still has a gradient",
-        "Values reach the policy's loss through an advantage that is not detached, unless they are logits "
-        "or the returns are rescaled on purpose.",
+        "Values reach the policy's loss through an advantage that is not detached, unless the returns are "
+        "rescaled on purpose.",
         size,
         example("every value at its return", exact, bench.weights(exact), 0 * exact.values),
     )
@@ -160,14 +199,13 @@ def beside_policy(bench: Bench) -> Check:
     critic = _critic(bench)
     if critic is bench:
         raise Skip("it trains no policy, so the other checks are of its critic")
-    checks = [padding.extra_columns, padding.masked_values, padding.masked_gradient, tokens.sampled]
-    checks += [tokens.prompt_and_tools, masked_rows.trained]
-    if "micro-batches" not in bench.declared.never:
-        checks += [batch_split.equal_lengths, batch_split.unequal_lengths]
     found = []
-    for check in checks:
+    for check, unless in _BESIDE.items():
+        if unless in bench.declared.flags:
+            continue
         with suppress(Skip):
-            found.append(check(critic))
+            result = check(critic)
+            found.append(replace(result, unless=result.unless or unless))
     worst = min(found, key=lambda check: STATUSES.index(check.status))
     if worst.status == "pass":
         return Check("pass", "the critic's gradient ignores masked slots, and how the batch is split")

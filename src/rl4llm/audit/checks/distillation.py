@@ -116,9 +116,14 @@ def _restless(bench: Bench, found: _Measured, shown: Example) -> Check | None:
     entropy = np.array([script.entropy_gradients()[0, 0] for script in found.scripts])
     if bench.traits.kind == "loss" or size < TOLERANCE or cosine(found.at_teacher, entropy) > 1 - 1e-6:
         return None
+    summary = f"a student that equals its teacher is still moved, by {percent(size)} of a usual gradient"
+    two_tokens = bench.expected_push(bench.one_choice(np.array([0.75, 0.25])))
+    if np.linalg.norm(two_tokens) < TOLERANCE * np.linalg.norm(found.pushes[0]):
+        cause = "It keeps only the likeliest tokens and does not renormalise them, which may be the design."
+        return Check("warn", summary, cause, size, shown)
     return Check(
         "fail" if size > 0.05 else "warn",
-        f"a student that equals its teacher is still moved, by {percent(size)} of a usual gradient",
+        summary,
         "The two are not normalised alike: a temperature or a softmax is applied to one of them only, "
         "or sampled tokens are weighted by their probability once more.",
         size,

@@ -10,7 +10,7 @@ import numpy as np
 from rl4llm.audit.bench import TOLERANCE, Bench, Crash, batches
 from rl4llm.audit.results.findings import Check, Skip, cosine, example, gap, scale
 from rl4llm.core.spelling import parse_call, parse_value
-from rl4llm.losses.script import Script
+from rl4llm.losses.script import Floats, Script
 from rl4llm.losses.target import Feature
 
 KIND = "entropy term"
@@ -29,6 +29,8 @@ def bonus(bench: Bench) -> Check:
         return _without_gradient(bench, script)
     push, upwards = bench.expected_push(script), script.entropy_gradients()[0, 0]
     lost_in_noise = np.linalg.norm(push) < TOLERANCE * np.linalg.norm(gradient[:, 0], axis=-1).mean()
+    if lost_in_noise and (finding := _sampled(bench, script, weights)) is not None:
+        return finding
     if lost_in_noise or abs(cosine(push, upwards)) < 0.9:
         return _without_gradient(bench, script)
     if scale(push, upwards) > 0:
@@ -47,6 +49,25 @@ def bonus(bench: Bench) -> Check:
         2.0,
         example(f"no advantages: {what}", script, got, -got),
         {"entropy": "lowered"},
+    )
+
+
+def _sampled(bench: Bench, quiet: Script, weights: Floats) -> Check | None:
+    """-log π of the sampled tokens estimates the entropy's value, but its gradient averages to 0."""
+    usual = np.abs(bench.weights(bench.batch(1, quiet.rows, lengths=((2,),)))).max()
+    peaked, flat = (bench.run(script).loss or 0.0 for script in (quiet, bench.one_choice(_FLAT)))
+    # A constant baseline has the same form, and the size of a reward.
+    small = (weights[:, 0] < 0).all() and np.abs(weights).max() < 0.2 * usual
+    if not small or abs(peaked - flat) < 1e-3 * np.abs(weights).sum():
+        return None
+    return Check(
+        "warn",
+        "a term in the sampled tokens' -log π has an expected gradient of 0, so it is no entropy bonus",
+        "It estimates the entropy's value and only shifts the baseline. Use the whole distribution's "
+        "entropy, or add the detached -log π to the advantage.",
+        1.0,
+        example("no advantages: every token has the same weight", quiet, weights),
+        {"entropy": "no gradient"},
     )
 
 

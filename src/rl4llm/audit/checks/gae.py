@@ -1,4 +1,4 @@
-"""Advantages that run along a response must step over masked tokens as if they were not there."""
+"""Advantages that run along a response must credit the right token, and step over masked ones."""
 
 from __future__ import annotations
 
@@ -17,25 +17,28 @@ _UNCHANGED = "masked tokens inside a response leave the others' advantages uncha
 
 
 def _with_holes(script: Script, holes: int) -> Script:
-    """Spare padding columns moved to just after the first token, with junk values in them."""
-    order = np.r_[0, np.arange(script.width - holes, script.width), 1 : script.width - holes]
-    tokens = script.token_ids[:, order]
-    tokens[:, 1 : 1 + holes] = tokens[:, :1]
-    mask = script.mask[:, order]
-    inside = np.arange(script.width) < script.lengths[:, None] + holes
+    """In group 0, spare padding moved to just after the first token, with junk values in it."""
+    first, columns = script.group_ids == 0, np.arange(script.width)
+    turned = np.r_[0, columns[-holes:], columns[1:-holes]]
+    order = np.arange(script.rows)[:, None], np.where(first[:, None], turned, columns)
+    tokens, lengths = script.token_ids[order], script.lengths + holes * first
+    tokens[first, 1 : 1 + holes] = tokens[first, :1]
+    inside = columns < lengths[:, None]
     return script.but(
         token_ids=tokens,
-        lengths=script.lengths + holes,
-        mask=mask,
-        values=script.values[:, order],
-        tables={role: table[:, order] for role, table in script.tables.items()},
+        lengths=lengths,
+        mask=script.mask[order],
+        values=script.values[order],
+        tables={role: table[order] for role, table in script.tables.items()},
         junk={"values": np.where(inside, 7.0, 0.0)},
     )
 
 
 def _compare(bench: Bench) -> Check | None:
     for lengths, holes in (((2, 2), 1), ((4, 3), 2)):
-        script = bench.batch(1, 2, lengths=(lengths,), width=lengths[0] + holes + 1)
+        # For a target that pads by itself, a second group holds the width.
+        groups, longest = 1 if bench.has(Feature.PADDING) else 2, lengths[0] + holes
+        script = bench.batch(groups, 2, lengths=(lengths, (longest,)), width=longest + 1)
         script = script.but(values=batches.noise(script, 0.5, 4))
         holed = _with_holes(script, holes)
         before, after = bench.weights(script), bench.weights(holed)
@@ -81,4 +84,32 @@ def _without_critic(bench: Bench) -> Check:
     return Check("pass", _UNCHANGED)
 
 
-CHECKS = {"gae.masked-tokens": masked_tokens}
+def credit(bench: Bench) -> Check:
+    """The second of three tokens decides the reward, and the critic is exact.
+
+    Its values are 0, 0 and the reward. So the second token earns the whole advantage, the first λ of
+    it, and the third nothing. A baseline that is the same along the response gives all three the same.
+    """
+    bench.need_kind("loss", "advantage")
+    bench.need(Feature.REWARDS)
+    bench.need(Feature.VALUES)
+    bench.need_weights()
+    blind = bench.batch(1, 2, lengths=((3,),), rewards=((1.0, -1.0),), probability=0.3)
+    script = blind.but(values=blind.rewards[:, None] * (np.arange(blind.width) == 2))
+    weights = bench.signal(script)
+    if not np.isfinite(weights).all() or gap(weights, bench.signal(blind)) <= TOLERANCE:
+        raise Skip("its advantages do not follow the critic's values along a response")
+    first, deciding, last = credits = weights[0, :3] - weights[1, :3]
+    slack = 0.05 * np.abs(credits).max()
+    if not deciding > slack:
+        summary = "with an exact critic, the token that decides the reward gets no credit"
+        cause = "A token's baseline is the value after it: `values[:, t]` is the estimate before token t."
+    elif last > 1.3 * max(min(first, deciding), 0) + slack:
+        summary = "with an exact critic, credit goes to a token after the one that decides the reward"
+        cause = "The recursion runs forwards, the values are shifted, or a sign in r + γ V' - V is wrong."
+    else:
+        return Check("pass", "with an exact critic, credit goes to the token that decides the reward")
+    return Check("fail", summary, cause, 1.0, example("values of 0, 0 and the reward", script, weights))
+
+
+CHECKS = {"gae.masked-tokens": masked_tokens, "gae.credit": credit}

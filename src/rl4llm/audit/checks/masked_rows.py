@@ -104,8 +104,11 @@ def _of_term(bench: Bench, term: Term, name: str) -> Check:
 
 
 def _takes_token_mean(bench: Bench, term: Term) -> bool:
-    """Whether a group's weights fall as one over the batch's tokens when another's responses grow."""
-    short, long = (bench.batch(2, 2, lengths=((2,), (n,)), width=9, probability=0.3) for n in (2, 8))
+    """Whether a group's weights fall as one over the batch's tokens when others' responses grow."""
+    # The last group holds the width, for a target that pads by itself.
+    short, long = (
+        bench.batch(5, 2, lengths=((2,), (n,), (n,), (n,), (8,)), width=9, probability=0.3) for n in (2, 8)
+    )
     first = short.group_ids == 0
     before, after = (float(np.linalg.norm(term(script)[0][first])) for script in (short, long))
     return after < 0.6 * before

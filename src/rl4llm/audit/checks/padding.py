@@ -10,7 +10,7 @@ import numpy as np
 from rl4llm.audit.bench import LOSSES, TOLERANCE, Bench, batches
 from rl4llm.audit.checks.invariance import drawn_difference, first_difference
 from rl4llm.audit.results.findings import Check, Skip, example, gap, moved, percent
-from rl4llm.losses.script import ROLES, Script
+from rl4llm.losses.script import ROLES, Floats, Script
 from rl4llm.losses.target import Feature
 
 KIND = "padding enters"
@@ -41,20 +41,23 @@ def _longer_neighbour(bench: Bench) -> Check:
     """For a target that pads by itself: lengthen another group's longest row, at equal tokens."""
     if not bench.has(Feature.LOGITS) or bench.has(Feature.PACKED):
         bench.need(Feature.PADDING)
-    narrow, wide = (
-        bench.batch(4, lengths=((2, 3), (5,), a, b), width=9, probability=0.3)
-        for a, b in (((5,), (5,)), ((8,), (2,)))
-    )
-    first = narrow.group_ids == 0
-    expected, got = bench.weights(narrow), bench.weights(wide)
-    if not expected[first].any():
+
+    def beside(*others: int) -> tuple[Script, Floats]:
+        script = bench.batch(4, lengths=((2, 3), *((n,) for n in others)), width=9, probability=0.3)
+        rows = np.flatnonzero(script.group_ids == 0)
+        return script.take(rows), bench.weights(script)[rows]
+
+    def apart(a: Floats, b: Floats) -> float:
+        return gap(np.sort(a, axis=None), np.sort(b, axis=None))
+
+    (_, expected), (wide, got) = beside(5, 5, 5), beside(5, 8, 2)
+    if not expected.any():
         raise Skip("it has no gradient to compare with")
-    size = gap(np.sort(got[first], axis=None), np.sort(expected[first], axis=None))
-    if size <= TOLERANCE:
+    if (size := apart(got, expected)) <= TOLERANCE:
         return Check("pass", "the padding that a longer row forces on the others changes nothing")
-    rows = np.flatnonzero(first)
-    description = "beside groups of lengths 5, 8 and 2, against 5, 5 and 5"
-    shown = example(description, wide.take(rows), got[rows], expected[rows])
+    if size < 5 * apart(beside(8, 8, 2)[1], beside(8, 5, 5)[1]):
+        raise Skip("other groups' lengths reach its gradient at any width, through a statistic of the batch")
+    shown = example("beside groups of lengths 5, 8 and 2, against 5, 5 and 5", wide, got, expected)
     summary = f"when another group's rows force more padding the gradient {moved(size)}"
     return Check("fail", summary, _WIDTH_CAUSE, size, shown)
 

@@ -73,6 +73,10 @@ def direction(bench: Bench) -> Check:
         cause = "Rewards or advantages are sorted, or picked by position, and the responses are not."
         shown = example("the better response comes second", turned, got, -got)
         return Check("fail", "it pushes a group's first row up, better or not", cause, 2.0, shown)
+    if size > 10 * TOLERANCE and bench.has(Feature.ENTROPIES) and not bench.traits.trainer:
+        # Choosing or weighting tokens by their entropy is a design, and these batches' entropies differ.
+        held = scripts[-1].but(extras={"entropies": scripts[0].entropies()})
+        size = gap(bench.signal(held), weights[0])
     if size > 10 * TOLERANCE:
         summary = "a token's weight depends on its probability, so the gradient is biased"
         cause = "A probability stands where its log or a ratio should, unless that is the design."
@@ -117,6 +121,9 @@ def stale_samples(bench: Bench) -> Check:
     if abs(slope.positive - slope.negative) > 0.2:
         summary = "stale samples are reweighted by a reshaped ratio that depends on the advantage"
         return Check("pass", summary, figures=figures)
+    if abs(power) > 10:
+        summary = "its weights jump at ratio 1, as under a penalty on the size of the log-ratio"
+        return Check("pass", summary, figures=figures | {"power": None})
     if abs(power - 1) < 0.1:
         summary = f"near ratio 1 a weight is the advantage times the {slope.level} ratio"
         return Check("pass", summary, figures=figures)

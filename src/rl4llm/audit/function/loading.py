@@ -33,8 +33,8 @@ _FEATURES = {
     Feature.GROUPS: ("group_ids", "group_size"),
     Feature.TOKEN_IDS: ("token_ids",),
     Feature.PAD_IS_EOS: ("token_ids",),
-    Feature.OLD: ("old_logprobs",),
-    Feature.REF: ("ref_logprobs",),
+    Feature.OLD: ("old_logprobs", "old_logits"),
+    Feature.REF: ("ref_logprobs", "ref_logits"),
     Feature.SAMPLER: ("sampler_logprobs",),
     Feature.LOGITS: ("logits",),
     Feature.VALUES: ("values",),
@@ -279,6 +279,8 @@ def _cannot_run(target: FunctionTarget, crash: Crash) -> UsageError:
             ". `rewards` and `advantages` come one per row, and log-probabilities, `mask` and "
             f"`token_advantages` {shape}"
         )
+        if target.call.names("logits"):
+            reason += f". The vocabulary has {_VOCAB} tokens"
     shape = f"{crash.script.rows} rows and {crash.script.width} tokens"
     return UsageError(f"{target.description.name} cannot run on a batch of {shape}: {reason}")
 

@@ -51,13 +51,15 @@ class FunctionTarget(Target):
         return False
 
     def critic(self) -> Target | None:
-        """A value that only enters the advantage has a gradient that is the same at any value."""
-        if self.traits.kind != "loss" or not (self.call.names("values") and self.call.names("returns")):
+        """Values that only enter the advantage may have a gradient too, but not one that turns round."""
+        if self.traits.kind != "loss" or not self.call.names("values"):
             return None
         bench = Bench(self.as_critic())
-        script = bench.batch(3)
-        before, after = bench.weights(script), bench.weights(script.but(values=script.values + 3))
-        return bench.target if gap(after, before) > TOLERANCE else None
+        script = bench.batch(3, lengths=((1,),))
+        high, low = (bench.weights(script.but(values=script.values + far))[:, 0] for far in (300, -300))
+        if self.call.names("returns"):
+            return bench.target if gap(high, low) > TOLERANCE else None
+        return bench.target if (high * low[0] < 0).all() and (low * high[0] < 0).all() else None
 
     def as_critic(self) -> FunctionTarget:
         features = self.traits.features - _OF_A_POLICY
