@@ -191,6 +191,8 @@ def test_no_declaration_clears_a_fault_on_ordinary_input(checks):
         ("loss_among_metrics", "stop-gradient.direction", "pushed up"),
         ("kl_over_the_vocabulary", "kl-gradient.expected-gradient", "per-token reverse"),
         ("shaped_by_entropy", "stop-gradient.direction", "pushed up"),
+        ("entropy_held_at_a_target", "entropy.bonus", "towards a target"),
+        ("hard_labels", "distillation.divergence", "likeliest token"),
         ("whole_ppo_step", "clipping.sides", "[0.8, 1.2]"),
     ],
 )
@@ -199,3 +201,8 @@ def test_right_code_of_an_unusual_shape_draws_only_conditional_warnings(checks, 
     assert words in found[check].summary
     assert not with_status(found, "fail", "error")
     assert all(found[name].unless for name in with_status(found, "warn"))
+
+
+@pytest.mark.parametrize("logits", [None, "next"])
+def test_a_pack_may_be_shifted_as_a_whole(checks, logits):
+    assert not with_status(checks(declared.shifted_pack, logits=logits), "fail", "error")

@@ -90,7 +90,7 @@ def test_the_page_keeps_the_users_text_as_text(cli, tmp_path):
         ("textbook.py:grpo --set beta", "name=value"),
         ("textbook.py:grpo --set beta=high", "TypeError"),
         ("textbook.py:grpo --set mask=1", "supplies mask itself"),
-        ("textbook.py:grpo --set group_size=1", "group_size must be a whole number"),
+        ("textbook.py:grpo --set group_size=0", "group_size must be a whole number"),
         ("textbook.py:grpo --accumulate add", "sum"),
         ("textbook.py:grpo --logits next", "takes no `logits`"),
         ("textbook.py:grpo --all", "--all is for a trainer"),

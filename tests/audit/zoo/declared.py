@@ -106,3 +106,18 @@ def whole_ppo_step(logprobs, old_logprobs, values, old_values, rewards, mask):
     ratio = (logprobs - old_logprobs).exp()
     policy = clipped(ratio, centred * (masked_mean(centred**2, mask) + 1e-8).rsqrt())
     return masked_mean(policy + 0.1 * (values - rewards[:, None]) ** 2, mask)
+
+
+def entropy_held_at_a_target(logprobs, entropies, advantages, mask):
+    return 0.01 * (masked_mean(entropies, mask) - 0.2) ** 2 - masked_mean(
+        advantages[:, None] * logprobs, mask
+    )
+
+
+def hard_labels(logits, teacher_logits, mask):
+    return -masked_mean(scores_of(logits, teacher_logits.argmax(-1)), mask)
+
+
+def shifted_pack(logits, token_ids, mask, advantages, cu_seqlens):
+    each = advantages.repeat_interleave(cu_seqlens.diff())[1:] * scores_of(logits[0, :-1], token_ids[0, 1:])
+    return -masked_mean(each, mask[0, 1:])

@@ -102,6 +102,12 @@ def own_baseline_fixed(rewards, group_ids):
     return torch.where(_peers(group_ids).sum(1) > 1, own_baseline(rewards, group_ids), rewards)
 
 
+@caught_by("ties.lone-response", settings={"group_size": 1})
+def always_its_own_baseline(rewards, group_size):
+    groups = rewards.view(-1, group_size)
+    return (groups - groups.mean(1, keepdim=True)).view(-1)
+
+
 @caught_by("batch-split.equal-lengths", accumulate="sum")
 def critic_per_micro_batch(values, returns, mask):
     return 0.5 * masked_mean((values - returns) ** 2, mask)
@@ -156,6 +162,11 @@ def mixture_exchanged(logits, teacher_logits, mask, beta=0.1):
 
 def mixture_exchanged_fixed(logits, teacher_logits, mask, beta=0.1):
     return masked_mean(_jsd(logits, teacher_logits, beta, beta), mask)
+
+
+@caught_by("distillation.divergence", "warn")
+def mixture_exchanged_at_a_half(logits, teacher_logits, mask, beta=0.5):
+    return mixture_exchanged(logits, teacher_logits, mask, beta)
 
 
 @caught_by("distillation.divergence")

@@ -6,11 +6,12 @@ would sample them, so it and a loss on whole distributions are read in the same 
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 
-from rl4llm.audit.bench import TOLERANCE, Bench, batches, divergences, remembered
+from rl4llm.audit.bench import TOLERANCE, Bench, Crash, batches, divergences, remembered
 from rl4llm.audit.results.findings import Check, Example, Skip, cosine, example, gap, percent
 from rl4llm.losses.script import Floats, Script
 from rl4llm.losses.target import Feature
@@ -25,6 +26,10 @@ _PAIRS = np.array(
     ]
 )
 """A student's chances, then a teacher's."""
+_JSD = (
+    "The Jensen-Shannon divergence is β KL(teacher‖M) + (1 - β) KL(student‖M) with "
+    "M = β teacher + (1 - β) student."
+)
 
 
 @dataclass(frozen=True)
@@ -73,15 +78,30 @@ def divergence(bench: Bench) -> Check:
         "temperature": round(named.temperature, 3),
     }
     figures["beta"] = float(f"{named.weights[0]:.3g}") if named.weights else None
-    if named.name != "mismatched-jsd":
-        return Check("pass", f"it follows {named}", figures=figures)
-    swapped = abs(sum(named.weights) - 1) < 0.01
-    cause = (
-        "The Jensen-Shannon divergence is β KL(teacher‖M) + (1 - β) KL(student‖M) with "
-        "M = β teacher + (1 - β) student. Here "
-    ) + ("the mixture's two weights are exchanged." if swapped else "the mixture has other weights.")
-    summary = f"it is no Jensen-Shannon divergence: it follows {named}"
-    return Check("fail" if swapped else "warn", summary, cause, None, shown, figures)
+    summary, exchanged = f"it follows {named}", f"{_JSD} Here the mixture's two weights are exchanged."
+    if named.name == "mismatched-jsd":
+        summary = f"it is no Jensen-Shannon divergence: {summary}"
+        if _is_exchanged(named):
+            return Check("fail", summary, exchanged, None, shown, figures)
+        return Check("warn", summary, f"{_JSD} Here the mixture has other weights.", None, shown, figures)
+    # The exchange does nothing at β = 0.5, and near 0 or 1 it leaves a skewed KL.
+    if named.name.startswith(("jsd", "skew")) and (option := _exchanging_option(bench)) is not None:
+        summary += f", and at another {option} no Jensen-Shannon divergence"
+        return Check("warn" if named.name == "jsd" else "fail", summary, exchanged, None, shown, figures)
+    return Check("pass", summary, figures=figures)
+
+
+def _is_exchanged(named: divergences.Divergence | None) -> bool:
+    return named is not None and named.name == "mismatched-jsd" and abs(sum(named.weights) - 1) < 0.01
+
+
+def _exchanging_option(bench: Bench) -> str | None:
+    for option in bench.target.options():
+        for variant in option.variants[:2]:
+            with suppress(Crash, Skip):
+                if _is_exchanged(measured(Bench(variant())).divergence):
+                    return option.name
+    return None
 
 
 def _no_pull(bench: Bench, found: _Measured, shown: Example) -> Check | None:
@@ -116,6 +136,9 @@ def _restless(bench: Bench, found: _Measured, shown: Example) -> Check | None:
     entropy = np.array([script.entropy_gradients()[0, 0] for script in found.scripts])
     if bench.traits.kind == "loss" or size < TOLERANCE or cosine(found.at_teacher, entropy) > 1 - 1e-6:
         return None
+    milder = _taught(found.scripts[0], batches.choosing(found.scripts[0], (_PAIRS[0, 0] + 0.25) / 2))
+    if gap(bench.expected_push(milder), found.at_teacher[0]) < 1e-6:
+        return Check("pass", "it follows the teacher's likeliest token", figures={"divergence": None})
     summary = f"a student that equals its teacher is still moved, by {percent(size)} of a usual gradient"
     two_tokens = bench.expected_push(bench.one_choice(np.array([0.75, 0.25])))
     if np.linalg.norm(two_tokens) < TOLERANCE * np.linalg.norm(found.pushes[0]):

@@ -16,6 +16,7 @@ from rl4llm.losses.target import Feature
 KIND = "entropy term"
 _PEAKED, _FLAT = np.array([0.4, 0.27, 0.18, 0.15]), np.array([0.28, 0.26, 0.24, 0.22])
 """Both above exp(-2), where -p log p of the sampled token alone pushes the same way as the entropy."""
+_CERTAIN = np.array([0.997, 0.0015, 0.001, 0.0005])
 
 
 def bonus(bench: Bench) -> Check:
@@ -35,6 +36,9 @@ def bonus(bench: Bench) -> Check:
         return _without_gradient(bench, script)
     if scale(push, upwards) > 0:
         return Check("pass", "its entropy term raises the entropy", figures={"entropy": "raised"})
+    certain = bench.one_choice(_CERTAIN)
+    if scale(bench.expected_push(certain), certain.entropy_gradients()[0, 0]) > 0:
+        return Check("pass", "it steers the entropy towards a target", figures={"entropy": "steered"})
     if _asked_for(bench, script):
         return Check("pass", "it lowers the entropy, as it is set to", figures={"entropy": "lowered"})
     outcome = bench.run(script)

@@ -94,7 +94,7 @@ def _declared_traits(call: Call, declared: Declared) -> Traits:
     if Feature.PACKED not in features or call.names("mask"):
         features.add(Feature.JUNK)
     why_not |= dict.fromkeys((Feature.PADDING, Feature.JUNK), "packed rows have no padding")
-    size = call.settings.get("group_size")
+    size = whole("group_size", call.settings["group_size"], 1, 64) if "group_size" in call.settings else None
     tempered = "temperature" in call.supplied and call.names("logits")
     if tempered and "temperature" in call.settings:
         number("temperature", call.settings["temperature"], 0, above=True)
@@ -105,7 +105,9 @@ def _declared_traits(call: Call, declared: Declared) -> Traits:
         features=frozenset(features),
         kind="distillation" if call.distils else "loss",
         half=declared.precision in ("bfloat16", "float16"),
-        group_size=None if size is None else whole("group_size", size, 2, 64),
+        # Most checks need a response to have peers, so a group size of 1 is left to the one that is about it.
+        group_size=None if size == 1 else size,
+        trained_group_size=1 if size == 1 else None,
         temperature=None if tempered else 1.0,
         trained_temperature=own if isinstance(own, float) and own != 1 else None,
         top_k=2 if "top_k" in call.supplied else None,
@@ -188,7 +190,9 @@ def _best_aligned(working: list[FunctionTarget], guess: bool) -> FunctionTarget:
         return _covering(working, guess)
     if first.call.conventions.shift == "none":
         bench = Bench(first)
-        if len(working) == 1 or bench.misread <= TOLERANCE or _trains_first_token(bench):
+        # A shift of the whole pack still trains the first token of every row but one.
+        unshifted = not first.call.names("cu_seqlens") and _trains_first_token(bench)
+        if len(working) == 1 or bench.misread <= TOLERANCE or unshifted:
             return first
     for trial in working:
         if trial.call.conventions.shift == "none" or Bench(trial).misread > TOLERANCE:
