@@ -43,7 +43,7 @@ def in_float32(function):
 def test_every_check_has_a_loss_that_it_catches():
     caught = {check for _, check, _, _ in BROKEN.values()} | {check for check, _ in TWINS.values()}
     # These need --ranks or --expect, and have tests of their own.
-    assert caught == {name for name in CHECKS if not name.startswith(("ranks", "expect"))}
+    assert caught == {name for name in CHECKS if not name.startswith(("ranks", "collectives", "expect"))}
 
 
 @pytest.mark.parametrize("name", TWINS)

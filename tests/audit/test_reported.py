@@ -57,7 +57,7 @@ def test_a_critics_micro_batches_are_summed_to_twice_the_gradient(checks):
         ("tokens_of_one_rank", "ranks.unequal-tokens"),
         ("whitened_on_a_shard", "ranks.unequal-tokens"),
         ("group_of_one_rank", "ranks.groups-span"),
-        ("early_return", "ranks.idle-rank"),
+        ("early_return", "collectives.idle-rank"),
     ],
 )
 @pytest.mark.parametrize("ranks", [2, 3])

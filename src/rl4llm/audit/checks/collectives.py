@@ -37,4 +37,4 @@ def idle_rank(bench: Bench) -> Check:
     return Check("pass", "a rank with nothing to learn from holds up no other")
 
 
-CHECKS = {"ranks.idle-rank": idle_rank}
+CHECKS = {"collectives.idle-rank": idle_rank}
