@@ -39,8 +39,12 @@ class Recipe:
     def options(self) -> set[str]:
         return {*self.own_options, "epochs", *self.pieces}
 
+    @property
+    def open_ended(self) -> bool:
+        return not isinstance(self.source, Entry) and self.source.open_ended
+
     def takes(self, option: str) -> bool:
-        return option in self.options or (not isinstance(self.source, Entry) and self.source.takes(option))
+        return option in self.options or (self.open_ended and option not in resolver.PIECES)
 
     def build(self, context: Context, settings: Mapping[str, Any], pieces: Mapping[str, Any]) -> Method:
         """Settings and pieces that the method does not take are meant for others, and left out."""
@@ -57,10 +61,10 @@ class Recipe:
         return self.source.build(context, **usual | pieces | chosen)
 
 
-def recipe(spec: resolver.EstimatorLike) -> Recipe:
+def recipe(spec: resolver.EstimatorLike, settings: Mapping[str, Any] | None = None) -> Recipe:
     if isinstance(spec, str):
         name, spelled = parse_call(spec)
         if canonical(name) in METHODS:
             return Recipe(str(spelled.pop("label", spec)), METHODS[canonical(name)], spelled)
-    found = resolver.resolve(spec, others=METHODS)
+    found = resolver.resolve(spec, settings, METHODS)
     return Recipe(found.name, found, found.spelled)

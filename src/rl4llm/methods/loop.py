@@ -131,7 +131,7 @@ def _built(
     specs = list(methods) if isinstance(methods, Iterable) and not isinstance(methods, str) else [methods]
     for spec in (each for each in specs if isinstance(each, str) and specs.count(each) > 1):
         raise UsageError(f"{spec} is given twice: keep one, or give each its own label or options")
-    recipes = distinctly_named([recipe(spec) for spec in specs])
+    recipes = distinctly_named([recipe(spec, settings) for spec in specs])
     if not recipes:
         raise UsageError("name at least one method to train, such as rloo: `rl4llm list` shows all")
     shares = shared_out(recipes, settings, pieces)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,7 +17,9 @@ from rl4llm.estimators.advantages.group import Reward
 from rl4llm.estimators.batch import Batch
 from rl4llm.estimators.bound import Bound
 from rl4llm.estimators.estimator import Estimator
-from rl4llm.exact.engine import expected_update, moments
+from rl4llm.exact.engine import any_route, expected_update
+from rl4llm.exact.group.weighing import Weighing, seconds_per_group
+from rl4llm.exact.response.base import Setting
 from rl4llm.exact.response.geometry import Weights, summed_gradient
 from rl4llm.exact.results import NoRoute
 from rl4llm.methods.cohort import Cohort, Streams, Update, uniforms
@@ -26,6 +29,8 @@ from rl4llm.metrics import no_signal_rate
 
 # Dynamic sampling gives up on a group after this many draws, and the group then adds nothing.
 MAX_DRAWS = 64
+# Forecasts, in seconds: the most for one exact variance, and the least for weighing one group.
+_VARIANCE_SECONDS, _QUICKEST_GROUP = 0.25, 1e-5
 # The inputs of a batch that take a policy's whole table to work out.
 _TABLES: dict[str, Callable[[Bound, Rollouts], Array]] = {
     "values": lambda bound, at: at.gather(np.asarray(bound.values)),
@@ -273,11 +278,14 @@ class PolicyGradient(Method):
             self.critic.learn_expected(penalised, at.sampler, self.context.group_size)
 
     def variance(self, index: int, at: Policies) -> Array | None:
-        # Summing over the rest of a batch can take seconds, which is too long for every seed and record.
-        if not self.no_route[index] and not self.n_others:
-            at, size = self._policies(at), self.context.group_size
-            try:
-                return moments(self.task, self._frozen(index), group_size=size, at=at, route="exact").variance
-            except NoRoute:
-                self.no_route[index] = True
+        # Summing over the rest of a batch, or weighing many groups, is too slow for every seed and record.
+        if self.no_route[index] or self.n_others:
+            return None
+        bound = Bound(self._frozen(index), self.task, self._policies(at))
+        with suppress(NoRoute), np.errstate(all="ignore"):
+            route = any_route(Setting(self.task, bound.policies), bound, self.context.group_size)
+            each = max(seconds_per_group(bound.estimator), _QUICKEST_GROUP)
+            if not isinstance(route, Weighing) or route.weighed * each <= _VARIANCE_SECONDS:
+                return route.spread().variance[:, 0]
+        self.no_route[index] = True
         return None

@@ -40,15 +40,17 @@ def plan(grid: Grid) -> list[Point]:
     for name, path in zip(grid.files, data, strict=True):
         if not any(path.as_posix().endswith(f"/{own}") for own in sent):
             raise UsageError(f"{name} is not beside a .py file of the grid: move it there, or below there")
+    settings = {key.removeprefix(SET): own[0] for key, own in grid.axes.items() if key.startswith(SET)}
     takes = {
-        (key, value): _checked(grid.command, key, value, attached.get((key, value), []))
+        (key, value): _checked(grid.command, key, value, attached.get((key, value), []), settings)
         for key in ("task", "advantage", "ratio", "correction", "estimator")
         for value in grid.axes.get(key, ())
     }
     known = set().union(*takes.values())
-    for key in grid.axes:
-        if key.startswith(SET) and key.removeprefix(SET) not in known:
-            raise unknown("option under [set],", key.removeprefix(SET), sorted(known))
+    for name in (name for name in settings if name not in known):
+        raise unknown("option under [set],", name, sorted(known))
+    if "advantage" in grid.axes and "advantage" not in known:
+        raise resolver.no_effect("advantage", grid.axes["estimator"])
     sweeps_samplers = any(len(grid.axes.get(key, ())) > 1 for key in _ON_POLICY)
     points: dict[tuple[Any, ...], Point] = {}
     for combination in itertools.product(*grid.axes.values()):
@@ -63,13 +65,15 @@ def plan(grid: Grid) -> list[Point]:
     return list(points.values())
 
 
-def _checked(command: str, key: str, value: str, files: Sequence[Attachment]) -> set[str]:
+def _checked(
+    command: str, key: str, value: str, files: Sequence[Attachment], settings: Mapping[str, Any]
+) -> set[str]:
     """The options that an estimator takes, once it is known to exist; none for a task or a piece."""
     with unpacked({key: files}) as here:
         spec = here.moved(key, value)
         try:
             if key == "estimator":
-                return _options(command, spec, built_in=not names_a_file(spec))
+                return _options(command, spec, settings)
             if key in ("ratio", "correction"):
                 ratio_rule(spec)
             elif key == "advantage":
@@ -81,17 +85,19 @@ def _checked(command: str, key: str, value: str, files: Sequence[Attachment]) ->
     return set()
 
 
-def _options(command: str, spec: str, built_in: bool) -> set[str]:
-    if built_in and command != "train":
+def _options(command: str, spec: str, settings: Mapping[str, Any]) -> set[str]:
+    found = recipe(spec, settings)
+    if command != "train" and not names_a_file(spec):
         if parse_call(spec)[0] in METHODS:
             raise UsageError(f'{spec} is a training method, not an estimator: write command = "train"')
-        resolver.estimator(spec, kl="k1-reward")
-    found = recipe(spec)
+        if not found.open_ended:
+            resolver.estimator(spec, kl="k1-reward")
     options = found.options if command == "train" else found.own_options | set(found.pieces)
     for option in found.spelled.keys() - options:
         if option == "epochs" or not found.takes(option):
             raise unknown(f"option of {spec},", option, sorted(options))
-    return options
+    # A trainer's options are known only once it is loaded, which is left to the workers.
+    return options | set(settings) if found.open_ended else options
 
 
 def _applies(key: str, takes: set[str]) -> bool:
