@@ -35,7 +35,7 @@ def response_logprobs(task: Task, policy: Policy | Array | None = None) -> Array
 def _tilted(task: Task, beta: float) -> tuple[PerEdge, Array]:
     """π*'s logits and log Z, by one backward pass."""
     beta = number("beta", beta, SMALLEST_BETA)
-    if task.language.chances is not None or task.hidden_prompt:
+    if not task.optimum_is_tilted:
         return _soft_bellman(task, beta)
     logits = task.reference.logprobs
     if task.edge_rewards is not None:

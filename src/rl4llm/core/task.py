@@ -52,6 +52,16 @@ class Task:
         """The most that an episode can have."""
         return 1 if self.language.turns is None else self.language.turns.count
 
+    @property
+    def expresses_optimum(self) -> bool:
+        """Whether the parameters can give π*: there is a softmax for each state that the policy can see."""
+        return self.reference.tabular or (self.hidden_prompt and self.reference.rows is None)
+
+    @property
+    def optimum_is_tilted(self) -> bool:
+        """Whether π* ∝ π_ref·exp(r/β), as it is where the policy knows what each of its tokens leads to."""
+        return self.language.chances is None and not self.hidden_prompt
+
     @cached_property
     def prompt_weights(self) -> Array:
         """The share of training that each prompt gets."""

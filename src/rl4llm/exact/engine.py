@@ -20,14 +20,17 @@ from rl4llm.exact.group.classes import ClassSums, sample_classes
 from rl4llm.exact.group.every import AllGroups
 from rl4llm.exact.group.linear import Linear
 from rl4llm.exact.group.separable import Separable
+from rl4llm.exact.group.turns import TurnSums
 from rl4llm.exact.group.weighing import Weighing, seconds_per_group
+from rl4llm.exact.known_mean import with_known_mean
 from rl4llm.exact.response.base import Responses, Setting
 from rl4llm.exact.response.graph import Graph
 from rl4llm.exact.response.listed import Listed
-from rl4llm.exact.results import Errors, Moments, NoRoute, Random, TooMany, Unfactored
+from rl4llm.exact.response.tallied import Tallied
+from rl4llm.exact.results import Errors, Moments, NoRoute, OnlyTheMean, Random, TooMany, Unfactored
 from rl4llm.exact.rounding import of_a_sum, sizes_in
 
-Route: TypeAlias = Linear | ClassSums
+Route: TypeAlias = Linear | ClassSums | TurnSums
 ROUTES = ("auto", "exact", "listed", "all-groups", "sampled")
 MIN_SAMPLES = 8
 MAX_SAMPLED_TOKENS = 2_000_000_000
@@ -88,6 +91,10 @@ def measure(
             if route != "auto":
                 raise
             result = replace(_sampled(setting, bound, size, blocks, seed, by_class=True), why=str(reason))
+            if isinstance(reason, OnlyTheMean):
+                result = with_known_mean(result, reason.route.mean())
+                single = size * (result.variance + result.signal)
+                result = replace(result, rounding=partial(_errors, reason.route, single))
     return replace(
         result,
         clipped=result.clipped if _can_clip(bound) else None,
@@ -137,11 +144,12 @@ def find_route(
     setting: Setting, bound: Bound, size: int, *, by_position: bool = False, listed: bool = False
 ) -> Route:
     """The cheapest route that sums over groups."""
+    bound = _simplest(setting, bound)
     if opaque := bound.estimator.structure.opaque:
         raise NoRoute(opaque)
-    bound = _simplest(setting, bound)
+    routes = (TurnSums,) if bound.estimator.advantage.structure.contrasted else (Linear, ClassSums)
     reasons: list[NoRoute] = []
-    for backend in (Listed,) if listed else (Graph, Listed):
+    for backend in (Listed,) if listed else (Graph, Tallied, Listed):
         if reasons and not any(isinstance(reason, Unfactored) for reason in reasons):
             break  # Listing the responses would find the same classes.
         try:
@@ -149,7 +157,7 @@ def find_route(
         except NoRoute as reason:
             reasons.append(reason)
             continue
-        for route in (Linear, ClassSums):
+        for route in routes:
             try:
                 return route(responses, size)
             except Random:
@@ -161,7 +169,9 @@ def find_route(
 
 def _simplest(setting: Setting, bound: Bound) -> Bound:
     """The same ĝ in a form that more routes can take, or that keeps more digits."""
-    estimator, structure = bound.estimator, bound.estimator.advantage.structure
+    if (estimator := bound.estimator.simplified(bound.task)) is not bound.estimator:
+        bound = replace(bound, estimator=estimator)
+    structure = estimator.advantage.structure
     if estimator.structure.opaque:
         return bound
     if structure.at_the_end is not None and bound.penalised.edge_rewards is None:

@@ -5,17 +5,9 @@ from dataclasses import dataclass, fields, replace
 import numpy as np
 
 from rl4llm.core.arrays import Array, dots
-from rl4llm.exact.results import Draws, Estimate, Moments, NoRoute, resolved
+from rl4llm.exact.results import Draws, Estimate, Moments, resolved
 
 ROUTE = "exact mean, sampled variance"
-
-
-class OnlyTheMean(NoRoute):
-    """The variance has no exact route, though this mean is exact."""
-
-    def __init__(self, why: str, mean: Array) -> None:
-        super().__init__(why)
-        self.mean = mean
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,10 +24,8 @@ class AroundMean(Draws):
         return Estimate(self.mean, signal, resolved(second - 2 * along + signal, second))
 
 
-def with_known_mean(sampled: Moments, known: OnlyTheMean) -> Moments:
+def with_known_mean(sampled: Moments, mean: Array) -> Moments:
     assert sampled.draws is not None
-    draws = AroundMean(
-        **{each.name: getattr(sampled.draws, each.name) for each in fields(Draws)}, mean=known.mean
-    )
-    mean, signal, variance = draws.estimate()
+    draws = AroundMean(**{each.name: getattr(sampled.draws, each.name) for each in fields(Draws)}, mean=mean)
+    _, signal, variance = draws.estimate()
     return replace(sampled, _mean=mean, signal=signal, variance=variance, route=ROUTE, draws=draws)

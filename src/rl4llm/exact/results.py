@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -33,6 +33,14 @@ class Random(NoRoute):
         self, reason: str = "the function draws random numbers, or gives different results for the same group"
     ) -> None:
         super().__init__(reason)
+
+
+class OnlyTheMean(NoRoute):
+    """The variance has no exact route, though this route gives the mean."""
+
+    def __init__(self, reason: str, route: Any) -> None:
+        super().__init__(reason)
+        self.route = route
 
 
 class Multiple(NamedTuple):
@@ -71,6 +79,7 @@ class Draws:
     kept: Array
     clipped: Array
     drawn: Array
+    mean_is_known: ClassVar[bool] = False
 
     @cached_property
     def _totals(self) -> tuple[Array, Array]:
@@ -130,6 +139,11 @@ class Moments:
     @property
     def exact(self) -> bool:
         return self.draws is None
+
+    @property
+    def exact_mean(self) -> bool:
+        """Whether only the variance is sampled."""
+        return self.draws is not None and self.draws.mean_is_known
 
     def estimate(self) -> Estimate:
         return Estimate(self._mean, self.signal, self.variance)

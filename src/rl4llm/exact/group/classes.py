@@ -234,6 +234,7 @@ class ClassSums:
         return mean, (single + (self.size - 1) * crossed) / self.size, single
 
     def spread(self) -> Spread:
+        self.responses.setting.afford(sum(each.filled.advantages.size * len(each.p) for each in self.prompts))
         mean, second, single = self.raw_moments(use_up=True)
         signal = self.responses.dot(mean, mean)
         return Spread(mean, signal, resolved(second - signal, single), single)

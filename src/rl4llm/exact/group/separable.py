@@ -54,7 +54,7 @@ class Separable(Weighing):
             np.broadcast_arrays(responses.rewards, responses.every.rewards, responses.lengths), -1
         )
         self.labels = np.array([np.unique(each, axis=0, return_inverse=True)[1].ravel() for each in keys])
-        self.labels[~responses._drawn[..., 0]] = -1
+        self.labels[~responses.drawn[..., 0]] = -1
         count, refusal = (
             int(self.labels.max()) + 1,
             "a group has too many possible mixes of rewards and lengths",
@@ -81,7 +81,7 @@ class Separable(Weighing):
         given = divide(responses.chances[:, None] * within, p[..., None])
         chances = np.array([self.mixes.chances(each) for each in p]) * (self.groups > 0)
         # The chance of the others' classes, (prompt, mix, class): no division by a class's own tiny chance.
-        around = np.array([self.mixes._given_one(each) for each in p]) * (self.groups > 0)[..., None]
+        around = np.array([self.mixes.given_one(each) for each in p]) * (self.groups > 0)[..., None]
         table, (square, kept, clipped, tokens) = 0.0, np.zeros((4, len(p)))
         with working("Weighing each response in each mix of rewards and lengths", self.weighed) as advance:
             for mix in np.flatnonzero(self.groups.any(0)):

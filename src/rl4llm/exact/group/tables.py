@@ -76,7 +76,7 @@ class Counts(Table):
     def chances(self, p: Array) -> Array:
         return np.exp(self._log_ways + self.counts @ np.log(p.clip(_LEAST)))
 
-    def _given_one(self, p: Array) -> Array:
+    def given_one(self, p: Array) -> Array:
         key, given = self._latest
         if key != p.tobytes():
             logs = np.log(np.maximum(p, _LEAST))[..., None, :]
@@ -86,10 +86,10 @@ class Counts(Table):
         return given.reshape(*p.shape[:-1], *self.counts.shape)
 
     def first(self, p: Array, coefficients: Array) -> Array:
-        return np.einsum("...nc,nck->...ck", self._given_one(p), coefficients)
+        return np.einsum("...nc,nck->...ck", self.given_one(p), coefficients)
 
     def pair(self, p: Array, coefficients: Array, weights: Array) -> Array:
-        left = (self._given_one(p) * weights[:, None])[..., None] * coefficients
+        left = (self.given_one(p) * weights[:, None])[..., None] * coefficients
         right = self.counts[..., None] * coefficients
         together = left.reshape(*left.shape[:-2], -1).mT @ right.reshape(len(right), -1)
         together = together.reshape(*left.shape[:-3], *left.shape[-2:] * 2)

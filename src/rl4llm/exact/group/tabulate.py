@@ -12,14 +12,13 @@ from rl4llm.errors import UsageError
 from rl4llm.estimators.advantages.base import Advantage, Sums
 from rl4llm.estimators.batch import Group
 from rl4llm.exact.group.tables import MAX_CELLS, Counts, Orders, Table, lattice
-from rl4llm.exact.results import NoRoute
+from rl4llm.exact.results import NoRoute, Random
 
 # A user's function is called once per row.
 MAX_CALLS = 300_000
 _PROBES, _BLOCK = 512, 4096
 # Up to this many rows, it is called twice on each to see that it is not random.
 _TWICE = 20_000
-RANDOM = "the function draws random numbers, or gives different results for the same group"
 
 
 @dataclass(frozen=True)
@@ -108,7 +107,7 @@ def _by_members(advantage: Advantage, classes: Classes, size: int) -> Filled:
     if any(each.rolled for each in dice) or not np.array_equal(
         _call(advantage, classes, members[again]), results[again]
     ):
-        raise NoRoute(RANDOM)
+        raise Random
     group = _group(classes, table.classes, table.counts, size)
     if not symmetric:
         return Filled(table, group, results)

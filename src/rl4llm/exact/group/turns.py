@@ -23,11 +23,10 @@ from rl4llm.estimators.advantages.contrasts import Contrast, Norm
 from rl4llm.estimators.batch import Pool
 from rl4llm.exact.group.batches import pooled_shares
 from rl4llm.exact.group.others import Others
-from rl4llm.exact.known_mean import OnlyTheMean
 from rl4llm.exact.response.base import Responses
 from rl4llm.exact.response.geometry import Weights, response_inner
 from rl4llm.exact.response.listed import Listed
-from rl4llm.exact.results import NoRoute, Spread, Unfactored, resolved
+from rl4llm.exact.results import NoRoute, OnlyTheMean, Spread, Unfactored, resolved
 
 # Of a table of advantages; of those kept for the next policy; and of the entries' gradients.
 MAX_CELLS, MAX_KEPT, MAX_BASIS = 16_000_000, 24_000_000, 30_000_000
@@ -309,13 +308,14 @@ class TurnSums:
         try:
             return self._spread()
         except NoRoute as reason:
-            raise OnlyTheMean(f"{reason} for an exact variance", self.mean()) from None
+            raise OnlyTheMean(f"{reason} for an exact variance", self) from None
 
     def _spread(self) -> Spread:
         responses, tables, count = self.responses, self._joint, len(self.channels)
         width = max(len(table.members) for table in tables) + 1
         if count * width * responses.policies.current.probs.size > MAX_BASIS:
             raise NoRoute("there are too many kinds of turn")
+        responses.setting.afford(sum(len(each.others.pools.count) for each in tables) * (count * width) ** 2)
         # The last entry stands for a turn that is not taken, and has no weight.
         own, pair = products = np.zeros((2, len(tables), count, width, count, width))
         entries = np.full(self.rows.taken.shape, -1)

@@ -7,6 +7,7 @@ Responses are sorted into *cases*, (prompt, case), within which the length and t
 A `weights` argument gives one number per case, and multiplies what is averaged.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
@@ -23,7 +24,7 @@ from rl4llm.estimators.advantages.optimal import shares_positions
 from rl4llm.estimators.bound import Bound
 from rl4llm.estimators.edges import Edges
 from rl4llm.estimators.ratios.base import Ratio, Tokens
-from rl4llm.exact.results import Multiple, written_out
+from rl4llm.exact.results import Multiple, NoRoute, written_out
 
 Channel = TypeVar("Channel")
 
@@ -36,6 +37,12 @@ class Setting:
     policies: Policies
     # The classes into which estimators have sorted the cases so far.
     sorted: dict[Hashable, Any] = field(default_factory=dict, repr=False)
+    # The most products that a sum over groups may take for a variance, for a caller who needs many.
+    budget: float = math.inf
+
+    def afford(self, products: int) -> None:
+        if products > self.budget:
+            raise NoRoute("the sum over groups takes too long")
 
     @cached_property
     def reach(self) -> PerNode:

@@ -26,9 +26,10 @@ class Listed(Responses[Weights]):
             raise TooMany("the task has too many responses to list")
         self.every = listing(self.task, cases, outcomes=True)
         self.batch = self.estimator.penalised(bound.batch(self.every))
-        self._logprobs = self.every.gather(self.policies.sampler.logprobs)
-        self._drawn = self.batch.mask & (self._logprobs.sum(-1, keepdims=True) > IMPOSSIBLE)
-        self._share = self._drawn * self.estimator.aggregation.shares(self.batch)
+        written = self.every.gather(self.policies.sampler.logprobs).sum(-1)
+        self._logs = (written + self.every.log_chances)[..., None]
+        self.drawn = self.batch.mask & (self._logs > IMPOSSIBLE)
+        self._share = self.drawn * self.estimator.aggregation.shares(self.batch)
 
     @property
     def rewards(self) -> Array:
@@ -51,7 +52,7 @@ class Listed(Responses[Weights]):
         return dots(self.chances, self.rewards), dots(self.chances, self._centred**2)
 
     def _shared(self, weights: Array | float) -> Array:
-        return np.where(self._drawn, self._share * weights, 0.0)
+        return np.where(self.drawn, self._share * weights, 0.0)
 
     def unit(self, sign: int) -> Weights:
         return Weights(self._shared(self.estimator.factors(self.batch, sign)))
@@ -105,7 +106,7 @@ class Listed(Responses[Weights]):
             move = np.where(every.mask[..., position], moves[..., position] % width, 0)
             before = np.unique(histories * width + move // language.branches, return_inverse=True)[1]
             histories = np.unique(histories * width + move, return_inverse=True)[1]
-            written = self._drawn & (np.arange(language.length) <= position)
+            written = self.drawn & (np.arange(language.length) <= position)
             change = Weights(
                 *(written * (forecast(v, histories) - forecast(v, before)) for v in (tokens, states))
             )
@@ -119,9 +120,7 @@ class Listed(Responses[Weights]):
         return self.clipped(np.sign(self._advantages(slope, constant)))
 
     def token_means(self, channel: Weights, weights: Array | None = None) -> PerEdge:
-        logs = np.broadcast_to(
-            (self._logprobs.sum(-1) + self.every.log_chances)[..., None], self._drawn.shape
-        )
+        logs = np.broadcast_to(self._logs, self.drawn.shape)
         # Chances relative to the likeliest response through each edge do not underflow.
         top = np.full(self.policies.current.probs.size, -np.inf)
         np.maximum.at(top, self.every.edges[self.batch.mask], logs[self.batch.mask])

@@ -32,7 +32,7 @@ class Tallied(Graph):
         if (key := (Tallied, task)) not in setting.sorted:
             spread = {policy: tally.policy(policy) for policy in set(vars(bound.policies).values())}
             policies = Policies(**{role: spread[policy] for role, policy in vars(bound.policies).items()})
-            setting.sorted[key] = Setting(tally.task, policies)
+            setting.sorted[key] = Setting(tally.task, policies, budget=setting.budget)
         inner, self.origins, self._states = setting.sorted[key], tally.origins, task.language.n_states
         moved = Bound(estimator, inner.task, inner.policies)
         vars(moved)["values"] = None if bound.values is None else bound.values.take(tally.origins, axis=1)
