@@ -53,6 +53,8 @@ def earlier_gradients(
     own = 1 - policy.probs
     np.put(own, policy.likeliest, row_sums(others))
     found = np.empty((len(amounts), *policy.probs.shape))
+    mixing = np.eye(len(amounts))
+    mixing[0, 0] = decay
     _carry(
         language.successors,
         language.layer_offsets.astype(np.intp),
@@ -61,9 +63,10 @@ def earlier_gradients(
         np.stack([per_move(language.with_chances(each)) for each in amounts]),
         np.ascontiguousarray(-policy.probs if vectors is None else vectors),
         np.ascontiguousarray(own if vectors is None else vectors),
-        float(decay),
         per_move(steps),
         per_move(tally),
+        mixing,
+        np.zeros((2, np.diff(language.layer_offsets).max(), len(amounts), policy.params[0].size)),
         found,
     )
     return found
@@ -84,53 +87,54 @@ def _carry(
     amounts: Array,
     elsewhere: Array,
     own: Array,
-    decay: float,
     steps: Array,
     tally: Array,
+    mixing: Array,
+    layers: Array,
     found: Array,
 ) -> None:
-    """A move's vector is `own` at its token and `elsewhere` at the others."""
+    """A move's vector is `own` at its token and `elsewhere` at the others.
+
+    `mixing` is a move's map of the sums. `layers` holds the sums of two layers, each cleared once it is used.
+    """
     sums, prompts, states, vocab = found.shape
-    moves, size, kinds = weights.shape[2], (rows.max() + 1) * vocab, 2 if steps.size else 1
-    now, ahead = np.zeros((2, np.diff(offsets).max(), sums, size))
-    mixing = np.zeros((sums, sums))
+    moves, size, kinds = weights.shape[2], layers.shape[3], 2 if len(steps) else 1
     for prompt in range(prompts):
-        links = successors[prompt % len(successors)]
-        now[:] = 0.0
+        graph = prompt % len(successors)
         for layer in range(len(offsets) - 1):
-            first, stop = offsets[layer], offsets[layer + 1]
-            ahead[:] = 0.0
+            now, first, stop = layer % 2, offsets[layer], offsets[layer + 1]
             for state in range(first, stop):
                 start, here = rows[state] * vocab, state - first
-                for index in range(sums):
-                    for entry in range(vocab):
-                        found[index, prompt, state, entry] = now[here, index, start + entry]
                 for move in range(moves):
-                    if links[state, move] >= states:
+                    if successors[graph, state, move] >= states:
                         continue
-                    there, token = links[state, move] - stop, move * vocab // moves
-                    mixing[0, 0] = decay
-                    if steps.size:
-                        mixing[1, 0], mixing[1, 1] = steps[prompt, state, move], 1.0
-                    if tally.size:
-                        for target in range(kinds):
-                            for source in range(kinds):
-                                mixing[kinds + target, kinds + source] = mixing[target, source]
-                                mixing[kinds + target, source] = (
-                                    mixing[target, source] * tally[prompt, state, move]
-                                )
+                    there, token = successors[graph, state, move] - stop, move * vocab // moves
+                    if len(steps):
+                        mixing[1, 0] = steps[prompt, state, move]
+                    for target in range(sums - kinds):
+                        for source in range(kinds):
+                            mixing[kinds + target, kinds + source] = mixing[target, source]
+                            mixing[kinds + target, source] = (
+                                mixing[target, source] * tally[prompt, state, move]
+                            )
                     for target in range(sums):
-                        added, into = 0.0, ahead[there, target]
+                        added, into = 0.0, layers[1 - now, there, target]
                         for source in range(target + 1):
                             added += mixing[target, source] * amounts[source, prompt, state, move]
-                            factor, carried = (
-                                mixing[target, source] * weights[prompt, state, move],
-                                now[here, source],
-                            )
+                            factor = mixing[target, source] * weights[prompt, state, move]
                             if factor != 0:
+                                carried = layers[now, here, source]
                                 for entry in range(size):
                                     into[entry] += factor * carried[entry]
                         for entry in range(vocab):
-                            vector = own if entry == token else elsewhere
-                            into[start + entry] += added * vector[prompt, state, entry]
-            now, ahead = ahead, now
+                            value = (
+                                own[prompt, state, entry]
+                                if entry == token
+                                else elsewhere[prompt, state, entry]
+                            )
+                            into[start + entry] += added * value
+                for index in range(sums):
+                    for entry in range(vocab):
+                        found[index, prompt, state, entry] = layers[now, here, index, start + entry]
+                    for entry in range(size):
+                        layers[now, here, index, entry] = 0.0

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import re
+import unicodedata
 from collections.abc import Iterator
 from decimal import Decimal
 from pathlib import Path
@@ -14,8 +15,9 @@ from rl4llm.errors import UsageError
 from rl4llm.tasks.answers import Question
 
 _COLUMNS = ("prompt", "answer")
-# A whole number as a column of floats is written, and digits whose comma could mean two things.
-_FLOAT, _COMMA = re.compile(r"(-?\d+)\.0+"), re.compile(r"-?\d[\d.]*,[\d,.]*\d")
+# A number as a column of floats is written, and digits whose comma could mean two things.
+_FLOAT = re.compile(r"-?\d+(\.0+|\.\d+[eE][-+]?\d{1,2}|[eE][-+]\d{1,2})")
+_COMMA = re.compile(r"-?\d[\d.]*,[\d,.]*\d")
 
 
 def read_prompts(path: str | Path) -> list[Question]:
@@ -45,7 +47,9 @@ def _question(place: str, prompt: Any, answer: Any) -> Question:
         raise UsageError(
             f"{place}: the answer {answer!r} is not text or a number: give the one that is right"
         )
-    return Question(prompt, answer.strip(), place)
+    # Digits that were typed in full width are digits.
+    plain = unicodedata.normalize("NFKC", answer)
+    return Question(prompt, (plain if answer.strip().isdecimal() else answer).strip(), place)
 
 
 def _json_rows(text: str, path: Path) -> Iterator[tuple[str, Any, Any]]:
@@ -94,8 +98,10 @@ def _csv_rows(text: str, path: Path) -> Iterator[tuple[str, Any, Any]]:
             raise UsageError(
                 f"{place}: the comma in {answer!r} could mark decimals or thousands: write it as 1.5 or 1500"
             )
+        if _name(prompt) in ("total", "totals", "grand total"):
+            raise UsageError(f"{place} is a row of totals, not a question: remove it")
         number = _FLOAT.fullmatch(answer.strip())
-        yield place, prompt.strip() if padded else prompt, number[1] if number else answer
+        yield place, prompt.strip() if padded else prompt, Decimal(number[0]) if number else answer
 
 
 def _header(lines: list[str], path: Path) -> tuple[int, str, list[str]]:
