@@ -60,7 +60,10 @@ def probe(name):
             if name == "verl":
                 probe_groups(load(adv_estimator="rloo", use_v1=False), left_out / lengths.mean(), layouts)
             return
-        grpo = load(beta=0, **({"loss_type": "grpo"} if release("trl") >= (0, 17) else {}))
+        options = {"loss_type": "grpo"} if release("trl") >= (0, 17) else {}
+        if (0, 22) <= release("trl") < (0, 22, 2):  # where "group" does not scale, and "none" does
+            options["scale_rewards"] = "none"
+        grpo = load(beta=0, **options)
         by_token = (0, 15, 1) <= release("trl") < (0, 15, 2) or release("trl")[:2] == (0, 16)
         normalised = np.sign(left_out) / np.sqrt(2) / (lengths.mean() if by_token else lengths)
         probe_groups(grpo, normalised, [] if by_token else layouts)

@@ -141,11 +141,14 @@ def test_a_verl_script_is_audited_with_its_options(target):
 
 
 def test_what_cannot_be_resolved_is_listed(target, file):
-    path = file(f"{START} algorithm.lam=$LAM_UNSET data.train_files=$(ls) $MORE_UNSET")
+    path = file(
+        f"{START} algorithm.lam=$LAM_UNSET data.train_files=$(ls) trainer.nnodes=$N_UNSET $MORE_UNSET"
+    )
     keys = target("verl", path).description.keys
     assert [(key.name, key.use, "unresolved" in key.note) for key in keys] == [
         ("algorithm.lam", "not covered", True),
         ("data.train_files", "irrelevant", True),
+        ("trainer.nnodes", "scaled down", True),
         ("$MORE_UNSET", "not covered", True),
     ]
     assert target("verl", path, lam=0.5).description.keys[0].use == "used"

@@ -114,6 +114,8 @@ class Accounts:
     not_covered: Mapping[str, str]
     scaled_down: Mapping[str, str]
     irrelevant: Mapping[str, str]
+    sizes: Collection[str]
+    """Scaled down, but read for the shape of the user's batches."""
 
     def key(self, name: str, value: Any, defaults: Mapping[str, Any], used: Collection[str]) -> Key:
         shown, unresolved = show(name, value), isinstance(value, Unresolved)
@@ -123,6 +125,8 @@ class Accounts:
             return Key(
                 name, shown, "irrelevant", f"unresolved, but it {note}" if unresolved else f"it {note}"
             )
+        if unresolved and name not in self.sizes and (note := _reason(name, self.scaled_down)):
+            return Key(name, shown, "scaled down", f"unresolved, but {note}")
         if unresolved:
             note = "unresolved, so the audit went without it: set the variable, or give the option with --set"
             return Key(name, shown, "not covered", note)

@@ -94,7 +94,8 @@ class LoopTarget(Target):
 
 def on_every_rank(script: Script, step: Callable[[int], Outcome]) -> Outcome:
     """Each rank runs the whole step, driver included, and trains on its own share of the batch."""
-    with silenced(), _no_progress_bars(), torch.random.fork_rng(devices=[]):
+    uncompiled = torch.compiler.set_stance("force_eager")  # or each shape of batch is compiled anew
+    with uncompiled, silenced(), _no_progress_bars(), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)  # for shuffles, and losses that drop tokens at random
         return on_ranks(script.layout.ranks, step)[0]
 

@@ -12,26 +12,11 @@ from copy import deepcopy
 from types import CodeType, SimpleNamespace
 from typing import Any
 
-import torch
-from torch import Tensor
-
+from rl4llm.losses.trainers import packed_rows
 from rl4llm.losses.trainers.stand_ins import stand_ins
 from rl4llm.losses.trainers.versions import importing
 
 _UNUSED = ("deepspeed", "flash_attn", "peft", "ray", "vllm", "torchdata", "aiohttp", "bitsandbytes")
-
-
-def _unpad(rows: Tensor, mask: Tensor) -> tuple[Any, ...]:
-    indices = mask.flatten().nonzero()[:, 0]
-    ends = torch.nn.functional.pad(mask.sum(dim=1).cumsum(0), (1, 0))
-    return rows.flatten(0, 1)[indices], indices, ends, None, None
-
-
-def _pad(packed: Tensor, indices: Tensor, rows: int, width: int) -> Tensor:
-    flat = packed.new_zeros(rows * width, *packed.shape[1:]).index_put((indices,), packed)
-    return flat.unflatten(0, (rows, width))
-
-
 #: Ray, where every actor is an object in this process, and flash-attn's indexing, where there is no GPU.
 _SUPPLIED = {
     "ray": SimpleNamespace(
@@ -39,12 +24,7 @@ _SUPPLIED = {
         get=lambda value: value,
         put=lambda value: value,
     ),
-    "flash_attn.bert_padding": SimpleNamespace(
-        unpad_input=_unpad,
-        pad_input=_pad,
-        index_first_axis=lambda rows, indices: rows[indices],
-        rearrange=lambda rows, pattern: rows.flatten(0, 1),
-    ),
+    "flash_attn.bert_padding": packed_rows,
 }
 
 with importing("openrlhf"), stand_ins("openrlhf", _UNUSED, _SUPPLIED):

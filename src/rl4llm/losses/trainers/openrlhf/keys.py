@@ -30,6 +30,7 @@ ALIASES = {
 }
 
 ACCOUNTS = Accounts(
+    sizes={GROUP_SIZE},
     not_covered={
         r"reward\.(overlong_buffer_len|stop_properly_penalty_coef)": (
             "it penalises responses near the length limit, which the audit's never are"

@@ -33,4 +33,5 @@ with importing("verl"), stand_ins("verl", [name for name in _UNUSED if not find_
     from verl.utils import tensordict_utils
     from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead
     from verl.workers.engine_workers import TrainingWorker
+    from verl.workers.utils import padding
     from verl.workers.utils.losses import ppo_loss

@@ -20,7 +20,6 @@ REMOVE_PADDING = "actor_rollout_ref.model.use_remove_padding"
 USE_V1 = "trainer.use_v1"
 MAX_LENGTH = "data.max_response_length"
 MICRO_BATCH = (f"{ACTOR}.ppo_micro_batch_size", f"{ACTOR}.ppo_micro_batch_size_per_gpu")
-#: Scaled down, but read for the shape of the user's batches.
 SIZES = {GROUP_SIZE, MAX_LENGTH, *MICRO_BATCH}
 
 #: The options of the loss and the advantage, each of which should move the gradient.
@@ -44,6 +43,7 @@ USED = "|".join(
 
 _MODELS = r"actor_rollout_ref\.(actor|ref)"
 ACCOUNTS = Accounts(
+    sizes=SIZES,
     not_covered={
         r"algorithm\.filter_groups\.enable": "groups are filtered in sampling, which the audit scripts",
         r"algorithm\.use_pf_ppo": "it resamples the batch at random",

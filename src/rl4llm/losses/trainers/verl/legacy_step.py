@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from copy import deepcopy
 from types import SimpleNamespace
 from typing import Any, NoReturn
+from unittest import mock
 
 import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from rl4llm.losses.script import Role
+from rl4llm.losses.trainers import packed_rows
 from rl4llm.losses.trainers.verl import code
 from rl4llm.losses.trainers.verl.workers import Workers, nested, rollout
 
 
 class _Updated(Exception):
     """Leaves the training loop after its first update."""
+
+
+def without_flash_attention() -> AbstractContextManager[Any]:
+    return mock.patch.object(code.padding, "unpad_input", packed_rows.unpad_input)
 
 
 def step(config: Any, workers: Workers) -> None:
@@ -36,9 +42,8 @@ def step(config: Any, workers: Workers) -> None:
         raise _Updated
 
     trainer = object.__new__(code.ray_trainer.RayPPOTrainer)
-    trainer.config = (
-        deepcopy(config) if config.algorithm.rollout_correction.bypass_mode else config
-    )  # it writes
+    rewrites_config = config.algorithm.rollout_correction.bypass_mode
+    trainer.config = deepcopy(config) if rewrites_config else config
     trainer.actor_rollout_wg = trainer.ref_policy_wg = SimpleNamespace(
         _dispatch_info=workers._dispatch_info,
         compute_log_prob=lambda data: scored(data, "old"),

@@ -161,7 +161,7 @@ class VerlTarget(LoopTarget):
             (v1_step if v1 else legacy_step).step(tree, workers)
             return workers.outcome()
 
-        with on_cpu(), v1_step.without_cluster():
+        with on_cpu(), v1_step.without_cluster(), legacy_step.without_flash_attention():
             return loop.on_every_rank(script, step)
 
     def with_kl(self) -> Target | None:
