@@ -118,7 +118,8 @@ def _rollouts():
 
 
 def _default_step(tree, workers):
-    rows = _rollouts()
+    """The queue also holds what ReMax and GDPO need, should the trainer ask for it."""
+    rows = [row | dict.fromkeys(("reward_baselines", "score"), torch.zeros(1)) for row in _rollouts()]
     batch = mock.MagicMock(keys=[f"p{row // net.SIZE}_{row}_0" for row in range(8)], extra_info={})
     batch.tags, batch.__len__.return_value = [{"seq_len": len(row["input_ids"])} for row in rows], 8
     batch.reorder = lambda order: np.testing.assert_array_equal(order, range(8))
