@@ -65,6 +65,11 @@ def test_a_split_fails_only_for_a_user_who_asks_for_micro_batches(settings, expe
     assert (check.status, check.figures["scale"]) == (expected, pytest.approx(2))
 
 
+def test_a_loss_that_picks_tokens_in_each_micro_batch_is_never_failed_for_it(target):
+    loaded = target("verl", adv_estimator="grpo", loss_mode="clip_cov", use_dynamic_bsz=True, ranks=2)
+    assert not any(layout.declared for layout in loaded.traits.layouts)
+
+
 def test_openrlhf_takes_its_flags_with_or_without_their_sections(target):
     flags = {
         "--algo.advantage.estimator": "rloo",
@@ -147,6 +152,7 @@ def test_an_option_that_nobody_has_looked_at_is_not_covered(target):
 
 
 GRPO = {"adv_estimator": "grpo"}
+NARROW = {"rollout_rs": "seq_mean_k1", "rollout_rs_threshold": "0.995_1.005"}
 
 
 @pytest.mark.parametrize(
@@ -161,6 +167,7 @@ GRPO = {"adv_estimator": "grpo"}
         ),
         ("verl", GRPO | {"rollout_is": "token", "calculate_log_probs": False}, "fail", 1),
         ("verl", GRPO | {"rollout_rs": "seq_sum_k3", "rollout_rs_threshold": 1e9}, "pass", 0),
+        ("verl", GRPO | NARROW | {"clip_ratio_low": 3e-4, "loss_mode": "gspo"}, "pass", 0),
         ("verl", GRPO | {"clip_ratio": 0.1}, "warn", 1),
         ("verl", GRPO | {"kl_loss_coef": 0.1}, "warn", 1),
         ("verl", GRPO | {"use_kl_loss": False, "kl_loss_coef": 0.1, "clip_ratio_c": 10}, "pass", 0),

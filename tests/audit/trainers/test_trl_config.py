@@ -1,5 +1,6 @@
 import codecs
 import dataclasses
+import re
 from pathlib import Path
 
 import pytest
@@ -10,8 +11,15 @@ from rl4llm.errors import UsageError  # noqa: E402
 from rl4llm.losses.script import Layout  # noqa: E402
 from rl4llm.losses.trainers import all_settings  # noqa: E402
 from rl4llm.losses.trainers.request import Request  # noqa: E402
+from rl4llm.losses.trainers.trl import keys  # noqa: E402
 from rl4llm.losses.trainers.trl.config import ON_CPU, resolve  # noqa: E402
+from tests.audit.trainers import tiny_task as task  # noqa: E402
 
+#: These would be refused, or need a GPU, a server, data to evaluate on or worker processes.
+UNSAFE = (
+    "push|eval|best_model|compile|dataloader|use_transformers|adam_beta|full_determinism|fp16|local_rank"
+    "|offloading|checkpointing|cast_lm_head|jit|log_completions|precompute|auto_find"
+)
 RECIPE = Path(__file__).parents[3] / "examples" / "grpo_recipe.yaml"
 CLEAN = "run_name: café\nbeta: 0.0001\nnum_generations: 4\nuse_vllm: true\nreward_weights: [1.0, 0.5]\n"
 
@@ -269,3 +277,21 @@ def test_axolotl_names_its_method(file):
     assert (setup.family, setup.values) == ("DPO", {"loss_type": ["ipo"], "beta": 0.3})
     with pytest.raises(UsageError, match="rl: kto cannot be audited"):
         resolve(Request({}, file("base_model: x\nrl: kto")))
+
+
+@pytest.mark.parametrize("family", ["GRPO", "RLOO", "DPO"])
+def test_no_irrelevant_option_moves_the_gradient(target, family):
+    """Every such switch and number is changed at once, and handed to the trainer after all."""
+    loaded = target("trl", trainer=family, beta=0.1)
+    defaults = {field.name: field.default for field in dataclasses.fields(loaded.setup.config_class)}
+    changed = {
+        name: not value if isinstance(value, bool) else value + 1
+        for name, value in defaults.items()
+        if isinstance(value, int | float) and keys.why_irrelevant(name) and not re.search(UNSAFE, name)
+    }
+    assert len(changed) > 25
+    before, after = (
+        task.table_gradient(each, [(0, 1), (3, 2)], reference=task.REFERENCE)
+        for each in (loaded, loaded._but(**changed))
+    )
+    assert task.distance(after, before) < 1e-6

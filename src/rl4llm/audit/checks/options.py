@@ -35,6 +35,9 @@ def _scripts(bench: Bench) -> Iterator[Script]:
         else:
             offsets["old"] = offsets["sampler"] = offsets["current"]
         yield batches.shifted(script, **offsets)
+        if seed == 0 and bench.has(Feature.OLD) and bench.has(Feature.SAMPLER):
+            # A tight bound on the sampler's ratio may reject every row of the others.
+            yield batches.shifted(script, **offsets | {"sampler": offsets["old"]})
     if bench.slow:
         return
     yield batches.with_rewards(script, 100 * script.rewards)
@@ -87,7 +90,7 @@ def _overall(bench: Bench, option: Option, scripts: list[Script]) -> Effect | No
     for place, variant in enumerate(option.variants):
         try:
             base = Bench(option.baselines[place]()) if option.baselines else own
-            effect = _effect(bench, Bench(variant()), base, scripts[: 3 if place >= _THOROUGH else None])
+            effect = _effect(bench, Bench(variant()), base, scripts[: 4 if place >= _THOROUGH else None])
         except Rl4llmError:
             effect = "refused"
         if effect in ("moves", "crashes"):

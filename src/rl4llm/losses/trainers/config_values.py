@@ -15,12 +15,11 @@ import yaml
 
 from rl4llm.core.disk import read_text
 from rl4llm.core.spelling import parse_value
+from rl4llm.core.values import numeric, separated, truth
 from rl4llm.errors import UsageError, unknown
 
 MAX_CONFIG_CHARACTERS = 1_000_000
-_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NULLS = ("none", "null", "~", "")
-_NUMBER = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)(e[-+]?\d+)?|[-+]?inf", re.IGNORECASE | re.ASCII)
 _SECRET = re.compile(r"((hub|hf)_token|api_key|wandb\.key|use_wandb|password|secret|^env)$|env_vars", re.I)
 _WANTED = {bool: "true or false", int: "a whole number", float: "a number", str: "a name"}
 _FIXES = {
@@ -146,10 +145,10 @@ def _items(value: Any) -> list[Any]:
 
 def _scalar(name: str, value: Any, kinds: list[type]) -> Any:
     word = str(value).strip().lower()
-    if bool in kinds and word in {**_BOOLEANS, "0": 0, "1": 1}:
-        return _BOOLEANS.get(word, word == "1")
-    if _NUMBER.fullmatch(word):
-        number = float(word)
+    if bool in kinds and (said := truth(value)) is not None:
+        return said
+    if (number := numeric(value)) is not None:
+        number = float(number)
         if int in kinds and math.isfinite(number) and number.is_integer():
             return int(number)
         if float in kinds:
@@ -157,7 +156,6 @@ def _scalar(name: str, value: Any, kinds: list[type]) -> Any:
     if str in kinds and not isinstance(value, list | dict):
         # Some options that take a name also take a boolean, as TRL's scale_rewards does.
         return {"true": True, "false": False, "none": "none"}.get(word, str(value).strip())
-    separated = re.fullmatch(r"[-+]?\d[\d.]*([,'\s][\d.]+)+(e[-+]?\d+)?", word)
-    hint = " (write decimals with a point, and no thousands separator)" if separated else ""
+    hint = " (write decimals with a point, and no thousands separator)" if separated(value) else ""
     wanted = " or ".join(_WANTED[kind] for kind in kinds)
     raise UsageError(f"{name} must be {wanted}, not {show(name, value)!r}{hint}")

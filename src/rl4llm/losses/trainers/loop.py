@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
 from unittest import mock
@@ -36,14 +36,20 @@ WHY_NOT = {
 }
 
 
-def layouts(ranks: int, *, accumulates: bool, dynamic: bool, removes_padding: bool) -> tuple[Layout, ...]:
-    """Each flag says that the user's options ask for it."""
-    return (
+def layouts(
+    ranks: int, *, accumulates: bool, dynamic: bool, removes_padding: bool, by_piece: bool = False
+) -> tuple[Layout, ...]:
+    """Each flag says that the user's options ask for it.
+
+    A loss that works `by_piece` picks tokens within each micro-batch, so no split of it is a fault.
+    """
+    found = (
         *(Layout(count, declared=accumulates or dynamic) for count in (2, 4, 8)),
         *across(ranks, accumulates=accumulates or dynamic),
         Packing(remove_padding=True, ranks=ranks, declared=removes_padding),
         Packing(remove_padding=True, token_budget=0.4, ranks=ranks, declared=dynamic),
     )
+    return tuple(replace(layout, declared=False) for layout in found) if by_piece else found
 
 
 @dataclass(frozen=True)

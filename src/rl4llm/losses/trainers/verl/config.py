@@ -158,7 +158,7 @@ def _typed(name: str, value: Any) -> Any:
     kind: Any = float | None
     if isinstance(default, bool | str) or name == keys.GROUP_SIZE:
         kind = type(default)
-    elif name in keys.SIZES:
+    elif name in keys.SIZES or name.endswith("top_k"):
         kind = int | None
     elif "gdpo" in name:
         kind = list[str if name.endswith("keys") else float] | None  # type: ignore[misc]

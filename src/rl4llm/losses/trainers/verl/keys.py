@@ -48,8 +48,8 @@ ACCOUNTS = Accounts(
         r"algorithm\.filter_groups\.enable": "groups are filtered in sampling, which the audit scripts",
         r"algorithm\.use_pf_ppo": "it resamples the batch at random",
         r"algorithm\.kl_ctrl\.type": "the coefficient follows earlier steps; a fixed one was audited",
-        rf"{ROLLOUT}\.(do_sample|ignore_eos|logprobs_mode|over_sample_rate|quantization.*)": (
-            "it changes what the sampler hands over, which the audit scripts"
+        rf"{ROLLOUT}\.(do_sample|ignore_eos|logprobs_mode|over_sample_rate|quantization.*|engine_kwargs.*)": (
+            "it can change what the sampler hands over, which the audit scripts"
         ),
         rf"{ROLLOUT}\.(multi_turn\.enable|agent\.(default_)?agent_loop.*)": (
             "the agent loop builds the mask; the audit scripts one, with masked tokens inside"

@@ -108,6 +108,7 @@ class VerlTarget(LoopTarget):
                 accumulates=any(settings[name] for name in keys.MICRO_BATCH),
                 dynamic=settings[keys.DYNAMIC],
                 removes_padding=settings[keys.REMOVE_PADDING],
+                by_piece=settings[LOSS_MODE] in ("clip_cov", "kl_cov"),
             ),
             expects_kl=kl,
             why_not=loop.WHY_NOT,
