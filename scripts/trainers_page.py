@@ -1,8 +1,12 @@
-"""Audit every loss of the installed trainers and rewrite the tables of docs/trainers.md."""
+"""Audit every loss of the installed trainers and rewrite the tables of docs/trainers.md.
+
+Given a regular expression, it audits only the rows that match it as they stand, and those that are new.
+"""
 
 import re
 import sys
 from collections.abc import Iterator
+from importlib import metadata
 from pathlib import Path
 
 from rl4llm.audit import AuditReport, audit
@@ -88,21 +92,29 @@ def row(settings: dict, report: AuditReport) -> str:
     return f"| {' | '.join(cells)} |"
 
 
-def section(heading: str, name: str, trainer: str | None, more: list[dict]) -> Iterator[str]:
-    for number, settings in enumerate(choices(name, trainer, more)):
-        print(heading, settings, file=sys.stderr)
-        report = audit(name, settings=settings, trainer=trainer)
-        if number == 0:
-            yield f"\n### {heading} {report.target.versions[name]}\n"
-            yield "| Options | Computes | KL followed | Cosine | Findings |\n|---|---|---|---|---|"
-        yield row(settings, report)
+def written(text: str, heading: str, name: str) -> dict[str, str]:
+    """The page's rows for the installed release, by their labels."""
+    table = text.partition(f"### {heading} {metadata.version(name)}\n")[2].partition("###")[0]
+    return {line.split(" | ")[0].removeprefix("| "): line for line in table.strip().splitlines()[2:]}
 
 
-def main() -> None:
-    prose = PAGE.read_text(encoding="utf-8").partition(MARK)[0]
-    lines = [line for arguments in SECTIONS for line in section(*arguments)]
-    write_text(PAGE, "\n".join([prose + MARK, *lines, ""]))
+def section(text: str, again: str, heading: str, name: str, trainer: str | None, more: list) -> Iterator[str]:
+    yield f"\n### {heading} {metadata.version(name)}\n"
+    yield "| Options | Computes | KL followed | Cosine | Findings |\n|---|---|---|---|---|"
+    before = written(text, heading, name)
+    for settings in choices(name, trainer, more):
+        line = before.get(label(settings))
+        if line is None or re.search(again, f"{heading} {line}"):
+            line = row(settings, audit(name, settings=settings, trainer=trainer))
+            print(heading, line, flush=True)
+        yield line
+
+
+def main(again: str = "") -> None:
+    text = PAGE.read_text(encoding="utf-8")
+    lines = [line for arguments in SECTIONS for line in section(text, again, *arguments)]
+    write_text(PAGE, "\n".join([text.partition(MARK)[0] + MARK, *lines, ""]))
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

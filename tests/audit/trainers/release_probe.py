@@ -64,7 +64,7 @@ def probe(name):
         if (0, 22) <= release("trl") < (0, 22, 2):  # where "group" does not scale, and "none" does
             options["scale_rewards"] = "none"
         grpo = load(beta=0, **options)
-        by_token = (0, 15, 1) <= release("trl") < (0, 15, 2) or release("trl")[:2] == (0, 16)
+        by_token = release("trl")[:2] == (0, 16)
         normalised = np.sign(left_out) / np.sqrt(2) / (lengths.mean() if by_token else lengths)
         probe_groups(grpo, normalised, [] if by_token else layouts)
         if release("trl") >= (0, 22):

@@ -1,7 +1,6 @@
 """docs/trainers.md must describe the installed trainers. If not, run scripts/trainers_page.py."""
 
 import runpy
-from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -9,6 +8,7 @@ import pytest
 pytest.importorskip("trl")
 
 from rl4llm.audit import audit
+from tests.audit.trainers.conftest import need
 
 SCRIPT = runpy.run_path(str(Path(__file__).parents[3] / "scripts" / "trainers_page.py"))
 TEXT = SCRIPT["PAGE"].read_text(encoding="utf-8")
@@ -16,8 +16,8 @@ TEXT = SCRIPT["PAGE"].read_text(encoding="utf-8")
 
 @pytest.mark.parametrize(("heading", "name", "trainer", "more"), SCRIPT["SECTIONS"])
 def test_the_page_has_a_row_for_every_loss_of_the_installed_release(heading, name, trainer, more):
-    table = TEXT.partition(f"### {heading} {metadata.version(name)}\n")[2].partition("###")[0]
-    labels = [line.split(" | ")[0].removeprefix("| ") for line in table.strip().splitlines()[2:]]
+    need(name)
+    labels = list(SCRIPT["written"](TEXT, heading, name))
     assert labels == [SCRIPT["label"](settings) for settings in SCRIPT["choices"](name, trainer, more)]
 
 
@@ -33,7 +33,8 @@ def test_the_page_has_a_row_for_every_loss_of_the_installed_release(heading, nam
     ],
 )
 def test_a_row_is_what_an_audit_finds_today(name, settings, match):
+    need(name)
     report = audit(name, settings=settings)
     assert match in report.identity.matches
-    assert "training loop is not covered" in report.target.limits[0]
+    assert "own step ran" in report.target.limits[0]
     assert SCRIPT["row"](settings, report) in TEXT
