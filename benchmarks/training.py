@@ -7,7 +7,6 @@ import numpy as np
 
 import rl4llm
 from benchmarks.harness import Result, best_time
-from rl4llm.estimators.catalogue import CATALOGUE
 
 SEEDS, STEPS, GROUP, BETA = 64, 1000, 8, 0.5
 TARGET = 10
@@ -17,6 +16,11 @@ WITH_A_PASS = (
     "gae",
 )  # fmt: skip
 REDRAWS = "dapo-dynamic"
+# These read nothing but their own rollouts.
+OTHERS = (
+    "reinforce", "group-mean", "grpo", "dr-grpo", "dapo", "maxrl", "reward-to-go", "remax", "reinforce++",
+    "reinforce++-baseline", "opo", "pass@k", "gspo", "cispo", "sapo",
+)  # fmt: skip
 
 Advantage = Callable[[rl4llm.Task, np.ndarray, np.ndarray, np.ndarray], np.ndarray]
 
@@ -97,7 +101,6 @@ def run() -> list[Result]:
         )
 
     slow, fast = plain(rloo), ours("rloo", 3)
-    others = [name for name in CATALOGUE if name not in ("rloo", REDRAWS, *WITH_A_PASS)]
     return [
         Result(
             f"train rloo, {size}",
@@ -106,7 +109,7 @@ def run() -> list[Result]:
             f"{TARGET} times faster",
             slow / fast >= TARGET,
         ),
-        family(f"{len(others)} more estimators", others, slow, "rloo"),
+        family(f"{len(OTHERS)} more estimators", [*OTHERS], slow, "rloo"),
         family(
             f"the {len(WITH_A_PASS)} with exact values",
             [*WITH_A_PASS],

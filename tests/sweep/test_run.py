@@ -13,6 +13,7 @@ import rl4llm
 from rl4llm.errors import UsageError
 from rl4llm.files.runs import save_training
 from rl4llm.sweep import run_sweep
+from rl4llm.sweep.store import Store
 
 
 def task_of(small, name="default", **more):
@@ -240,3 +241,37 @@ def test_a_sweep_shows_itself(ran, small):
     assert ">grpo</td>" in sweep._repr_html_()
     assert sweep.to_pandas().useful_snr.tolist() == column(sweep, "useful_snr")
     assert len(sweep.figure().axes) == 2
+
+
+def test_group_sizes_are_ranked_per_rollout_and_a_ranking_at_unequal_cost_says_so(ran):
+    grid = {"estimator": "rloo", "group_sizes": [2, 8, 64], "task": "steps", "length": 1, "targets": [0]}
+    raw, fair = (run_sweep(grid, "out", rank="G", figure=figure) for figure in ("useful_snr", None))
+    assert (raw.leaders[0].choice, raw.unequal_cost, fair.unequal_cost) == (64, 1, 0)
+    assert "group_size = 64 draws up to 32 times the rollouts of group_size = 2" in str(raw)
+    for size in (2, 8, 64):
+        assert fair.values[size] == pytest.approx([raw.values[size][0] / size])
+
+
+def test_dynamic_sampling_wins_at_equal_steps_and_loses_at_equal_rollouts(ran):
+    grid = {
+        "command": "train",
+        "methods": ["dapo", "dapo-dynamic"],
+        "beta": 0,
+        "seeds": 2,
+        "no_variance": True,
+    }
+    by_steps, by_budget = (run_sweep(grid | how, "out") for how in ({"steps": 100}, {"budget": 3200}))
+    assert (by_steps.leaders[0].choice, by_steps.leaders[0].alone, by_steps.unequal_cost) == (
+        "dapo-dynamic",
+        2,
+        2,
+    )
+    assert (by_budget.leaders[0].choice, by_budget.leaders[0].alone, by_budget.unequal_cost) == ("dapo", 2, 0)
+
+
+def test_the_stored_sample_of_format_2_opens(ran):
+    shutil.copytree(Path(__file__).parents[1] / "formats" / "sweep-2", "out")
+    stored = json.loads(Path("out/sweep.json").read_text())
+    cells = [Store(Path("out")).load(path.stem) for path in Path("out/cells").glob("?" * 32 + ".json")]
+    assert sorted(each.rows[-1]["rollouts"] for each in cells) == [2, 3]
+    assert list(run_sweep("out/grid.toml", "out").values) == [each["choice"] for each in stored["summary"]]

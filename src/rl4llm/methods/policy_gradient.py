@@ -29,8 +29,8 @@ from rl4llm.metrics import no_signal_rate
 
 # Dynamic sampling gives up on a group after this many draws, and the group then adds nothing.
 MAX_DRAWS = 64
-# Forecasts, in seconds: the most for one exact variance, and the least for weighing one group.
-_VARIANCE_SECONDS, _QUICKEST_GROUP = 0.25, 1e-5
+# The most work for one exact variance, and the least seconds that weighing one group is forecast to take.
+_VARIANCE_PRODUCTS, _VARIANCE_SECONDS, _QUICKEST_GROUP = 2e7, 0.25, 1e-5
 # The inputs of a batch that take a policy's whole table to work out.
 _TABLES: dict[str, Callable[[Bound, Rollouts], Array]] = {
     "values": lambda bound, at: at.gather(np.asarray(bound.values)),
@@ -283,7 +283,8 @@ class PolicyGradient(Method):
             return None
         bound = Bound(self._frozen(index), self.task, self._policies(at))
         with suppress(NoRoute), np.errstate(all="ignore"):
-            route = any_route(Setting(self.task, bound.policies), bound, self.context.group_size)
+            setting = Setting(self.task, bound.policies, budget=_VARIANCE_PRODUCTS)
+            route = any_route(setting, bound, self.context.group_size)
             each = max(seconds_per_group(bound.estimator), _QUICKEST_GROUP)
             if not isinstance(route, Weighing) or route.weighed * each <= _VARIANCE_SECONDS:
                 return route.spread().variance[:, 0]

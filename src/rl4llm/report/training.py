@@ -152,7 +152,7 @@ def training_notes(training: Training) -> list[str]:
     for beta, methods in betas.items():
         scope = f"For {', '.join(methods)}, " if len(betas) > 1 else ""
         meaning = (
-            "π* ∝ reference·exp(r/β) maximises reward − β·KL" if beta else "there is no π* to compare with"
+            "π* is the policy that maximises reward − β·KL" if beta else "there is no π* to compare with"
         )
         notes.append(f"{scope}β = {beta:g}: {meaning}.")
     if any(run.kl for run in runs):
