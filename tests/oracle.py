@@ -182,6 +182,9 @@ def _per_group(name, options, r, lengths, longest):
         return r - (r.sum(-1, True) - r) / (size - 1)
     if name in ("group-mean", "dr-grpo", "reinforce++-baseline", "prime-rl", "kimi"):
         return centred
+    if name == "grpo-passk":
+        best, second = r.topk(2).values.split(1, -1)
+        return (r == best) * (best - second) / (r.std(-1, keepdim=True) + 1e-4)
     if name == "leave-one-out-deviation":
         others = r[..., [[j for j in range(size) if j != i] for i in range(size)]]
         tied = others.amax(-1) == others.amin(-1)
@@ -272,6 +275,7 @@ SURROGATES = {
         a * _whole(g).exp().clamp(max=1.3).detach() * lp
     ),
     "masked(cap=1.3, floor=0.8)": lambda g, a, lp, n: a * g.exp() * ((g.exp() - 1.05).abs() <= 0.25),
+    "rejection(cap=1.3, floor=0.8)": lambda g, a, lp, n: a * lp * ((g.exp() - 1.05).abs() <= 0.25),
     "clip": lambda g, a, lp, n: _ppo(g.exp(), a, 0.2, 0.2),
     "clip(high=0.28)": lambda g, a, lp, n: _ppo(g.exp(), a, 0.2, 0.28),
     "dual-clip(dual=1.5)": lambda g, a, lp, n: torch.where(
@@ -306,7 +310,16 @@ SURROGATES = {
 # The rules that also drop a response with a < 0 that is this far from the sampler.
 DELTAS = {"off-policy-mask": 0.5, "off-policy-mask(delta=0.1, rule=cispo(cap=1.2))": 0.1}
 # The rules that reach back to the sampler, unless there is a correction.
-TO_THE_SAMPLER = ("token", "sequence", "truncated", "masked", "geometric-mask", "prime-rl", "vespo")
+TO_THE_SAMPLER = (
+    "token",
+    "sequence",
+    "truncated",
+    "masked",
+    "rejection",
+    "geometric-mask",
+    "prime-rl",
+    "vespo",
+)
 STANDARDISED = (
     "grpo", "gspo", "sapo", "dapo", "dapo-dynamic", "cispo", "dppo-tv", "dppo-kl", "off-policy-mask",
     "geometric-mask", "vespo", "gmpo", "quadratic-penalty", "top-entropy", "dapo-overlong",
@@ -332,6 +345,7 @@ DEFAULTS = {
     "kimi": ("token-sum", "kimi"),
     "optimal-token-baseline": ("batch-mean", "clip"),
     "leave-one-out-deviation": ("batch-mean", "clip"),
+    "grpo-passk": ("batch-mean", "clip"),
     "top-entropy": ("batch-mean", "clip(high=0.28)"),
     "dapo-overlong": ("batch-mean", "clip(high=0.28)"),
 }

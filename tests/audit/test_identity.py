@@ -6,7 +6,7 @@ import torch
 import rl4llm
 from rl4llm.estimators.batch import Batch
 from tests.audit.test_checks import in_float32
-from tests.audit.zoo import composed, polgrad_presets
+from tests.audit.zoo import composed, polgrad_presets, recent
 from tests.audit.zoo.load import BUGS, RIGHT, TEXTBOOK
 
 CLIPPED = {"clip_range": [0.8, 1.2]}
@@ -79,6 +79,8 @@ def test_names_and_options_do_not_count(identity):
         ("ratio_times_k3", "dapo(ratio=clip, kl=k3-ratio-loss, beta=0.05)"),
         ("truncated_correction", "dapo(ratio=clip, correction=truncated)"),
         ("sapo", "sapo"),
+        ("off_policy_sequence_mask", "off-policy-mask(delta=0.1)"),
+        ("probability_trust_region", "dppo-tv(cap=inf)"),
         ("gae_over_kept_tokens", "gae(lam=0.9)"),
         ("offline_dpo", "dpo(beta=0.1)"),
         ("names_everything_and_uses_rewards", "group-mean"),
@@ -97,6 +99,28 @@ def test_losses_in_other_styles(identity, name, match):
     assert identity(RIGHT[name]).matches == (match,)
 
 
+@pytest.mark.parametrize("function", recent.SPELLINGS)
+def test_recent_losses(identity, function):
+    found = identity(function)
+    assert found.matches == (recent.SPELLINGS[function],)
+    assert not found.exceptions
+
+
+@pytest.mark.parametrize(
+    "function", [recent.dppo_kl, recent.prime_rl, recent.vespo, recent.kimi, recent.overlong]
+)
+def test_recent_losses_in_float32(identity, function):
+    assert identity(in_float32(function)).matches == (recent.SPELLINGS[function],)
+
+
+def test_a_loss_in_bfloat16(identity):
+    def ppo(logprobs, old_logprobs, mask, advantages):
+        ratio, gain = (logprobs.bfloat16() - old_logprobs.bfloat16()).exp(), advantages.bfloat16()[:, None]
+        return -(torch.minimum(ratio * gain, ratio.clamp(0.8, 1.28) * gain) * mask).sum() / mask.sum()
+
+    assert identity(ppo).matches == ("dapo",)
+
+
 def test_losses_that_agree_on_policy_are_all_listed(identity):
     found = identity(RIGHT["numpy_advantages"])
     assert [match.partition("(")[0] for match in found.matches] == ["grpo", "gspo", "sapo"]
@@ -110,7 +134,6 @@ def test_losses_that_agree_on_policy_are_all_listed(identity):
         "root_length",
         "constant_baseline",
         "z_loss",
-        "off_policy_sequence_mask",
         "median_baseline",
     ],
 )

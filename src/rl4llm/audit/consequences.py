@@ -12,8 +12,8 @@ from rl4llm.analyses.fixed_points import fixed_point
 from rl4llm.audit import listing
 from rl4llm.audit.bench import Bench, Crash, batches
 from rl4llm.audit.identity import naming
-from rl4llm.audit.identity.extras import LateKl
-from rl4llm.audit.identity.model import Identity, Model
+from rl4llm.audit.identity.extras import AbsoluteKl, LateKl
+from rl4llm.audit.identity.model import BY_LONGEST, Identity, Model
 from rl4llm.audit.listing import Bias
 from rl4llm.audit.results.findings import Skip
 from rl4llm.errors import Rl4llmError
@@ -50,7 +50,7 @@ def consequences(bench: Bench, identity: Identity, model: Model | None) -> Conse
     try:
         if bench.traits.kind == "pairs":
             found = Consequences("closed form", tuple(_of_pairs(identity)))
-        elif model is not None:
+        elif model is not None and _summable(model):
             found = _exact(bench, model)
             if not identity.matches and found.source == "exact engine":
                 note = "On policy it equals the nearest composition, and these figures are on policy."
@@ -61,6 +61,12 @@ def consequences(bench: Bench, identity: Identity, model: Model | None) -> Conse
     except (Skip, Crash) as reason:
         cause = f"it raised {reason}" if isinstance(reason, Crash) else reason
         return Consequences("none", (f"Its bias and variance could not be worked out: {cause}.",))
+
+
+def _summable(model: Model) -> bool:
+    """Whether the engine can sum over the default task's groups for it."""
+    separable = replace(model, late_kl=None).whole.advantage.structure.separable
+    return separable and model.scaling != BY_LONGEST
 
 
 def _exact(bench: Bench, model: Model) -> Consequences:
@@ -92,7 +98,7 @@ def _times(value: float | None, factor: float) -> float | None:
 
 def _trainable(model: Model) -> tuple[Estimator, list[str]]:
     """The estimator on policy, with whatever half the target leaves out filled in."""
-    estimator = replace(model.estimator, ratio=NO_RATIO, correction=None)
+    estimator = replace(replace(model, late_kl=None).whole, ratio=NO_RATIO, correction=None)
     if model.only_advantages:
         return estimator, ["These figures assume a loss that sums over each response's tokens."]
     if model.given_advantages and estimator.whiten is None:
@@ -108,7 +114,7 @@ def _trainable(model: Model) -> tuple[Estimator, list[str]]:
 def _with_late_kl(estimator: Estimator, late: LateKl, size: int) -> Estimator | None:
     """A catalogue KL term with the same expected update at one length, where there is one."""
     advantage = estimator.advantage
-    if estimator.whiten is not None:
+    if estimator.whiten is not None or late.formula != "k1":
         return None
     if not late.to_go:
         return replace(estimator, kl=kl_term("k2-loss", late.beta))
@@ -135,6 +141,8 @@ def _rest(bench: Bench, estimator: Estimator, model: Model, size: int) -> tuple[
         if (twin := _with_late_kl(estimator, model.late_kl, size)) is None or not model.late_kl.beta:
             return None, ["The exact engine has no fixed point for a KL term placed as this one is."]
         estimator = twin
+    if isinstance(estimator.kl, AbsoluteKl):
+        return None, ["The exact engine has no fixed point for a KL term of this form."]
     if not estimator.beta:
         return None, ["It has no KL term, so nothing holds it near the reference."]
     estimator = _in_one_aggregation(bench, estimator, model, size)

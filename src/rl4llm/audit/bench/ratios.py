@@ -17,6 +17,8 @@ NUDGE = 2e-4
 
 _GRID = np.array([1e-4, 1e-3, 0.01, 0.04, 0.08, 0.13, 0.21, 0.3, 0.41, 0.55, 0.7, 1, 1.5, 2.1, 2.99, 3])
 _ROUNDS = 4
+CHANCES = {1: 0.5, -1: 0.04}
+"""Of each token in a sweep, by the side of ratio 1. 0.04 leaves the old policy room for a ratio of 1/20."""
 
 
 @dataclass(frozen=True)
@@ -63,20 +65,28 @@ class Response:
 
 
 @remembered
-def signed_rewards(bench: Bench) -> tuple[float, float]:
-    """Two rewards that push one response up and the other down, if any do."""
+def signed_rewards(bench: Bench) -> tuple[float, ...]:
+    """A pattern of rewards that pushes some responses up and others down, if any does."""
     for rewards in ((1.0, 0.0), (1.0, -1.0)):
         weights = bench.signal(flat_batch(bench, rewards))
         if weights.min() < -1e-3 * np.abs(weights).max() < 0 and weights.max() > 0:
             return rewards
-    return (1.0, 0.0)
+    # Some advantages are all 0 unless one response is the best.
+    return (1.0, 0.0) if weights.any() else (1.0, *[0.0] * (bench.size() - 1))
 
 
 def flat_batch(
-    bench: Bench, rewards: tuple[float, float], rows: int = 8, length: int = 2, chance: float = 0.3
+    bench: Bench, rewards: tuple[float, ...], rows: int = 8, length: int = 2, chance: float = 0.3
 ) -> Script:
+    """Every token has the same chance. Entropies fall slightly from row to row, and more along a row, so
+    that code which keeps the highest of them keeps the first tokens of the first rows.
+    """
     groups = -(-rows // bench.size())
-    return bench.batch(groups, lengths=((length,),), rewards=(rewards,), probability=chance)
+    script = bench.batch(groups, lengths=((length,),), rewards=(rewards,), probability=chance)
+    place = (script.group_ids + script.token_ids[:, 0] / script.vocab) / groups
+    sharper = 1 + 0.01 * (place[:, None] + np.arange(script.width))
+    table = script.tables["current"] * sharper[..., None]
+    return batches.with_tables(script, batches.rescored(table, script.token_ids, script.logprobs()))
 
 
 def signs_of(weights: Floats) -> Floats:
@@ -156,6 +166,7 @@ class Sweep:
     """One side of ratio 1, with a different ratio in each row of one batch.
 
     Only the old policy moves, so nothing that depends on the current one can pass for clipping.
+    Rows have two tokens, whose log-ratios are `moves` times the row's. The first one's weight is read.
     """
 
     def __init__(
@@ -166,19 +177,20 @@ class Sweep:
         rows: int = 32,
         sampler_only: bool = False,
         rarer: bool = False,
+        moves: tuple[int, int] = (1, 1),
     ) -> None:
         self.bench, self.side, self.sampler_only = bench, side, sampler_only
         self.per_token = 0.5 if level == "product" else 1.0
-        # 0.04 leaves the old policy room for a ratio of 1/20.
-        self.chance = (0.5 if side > 0 else 0.04) * (0.6 if rarer else 1.0)
+        self.chance = CHANCES[side] * (0.6 if rarer else 1.0)
         self.script = flat_batch(bench, signed_rewards(bench), rows, chance=self.chance)
+        self.moves = np.resize(moves, self.script.width)
         self.on_policy = bench.signal(self.script)
         signs = signs_of(self.on_policy)
         self.rows = {s: np.flatnonzero(signs == s) for s in (1, -1) if (signs == s).any()}
 
     def staged(self, distances: Floats) -> Script:
         """The batch with each row's ratio at exp(side * distance)."""
-        log_ratios = self.side * self.per_token * distances[:, None]
+        log_ratios = self.side * self.per_token * distances[:, None] * self.moves
         if self.sampler_only:
             return batches.shifted(self.script, sampler=-log_ratios)
         return batches.with_ratios(self.script, log_ratios, self.bench.anchor)

@@ -9,14 +9,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import NamedTuple
 
-from rl4llm.audit.bench import TOLERANCE, Bench, Crash
+import numpy as np
+
+from rl4llm.audit.bench import TOLERANCE, Bench, Crash, remembered
 from rl4llm.audit.identity import naming, off_policy, on_policy, pairs, side_terms
 from rl4llm.audit.identity.model import MATCH, Identity, Model, Observed, extremes, misfit, observe, scripts
 from rl4llm.audit.results.findings import Skip
 from rl4llm.losses.target import Feature
 
 
+@remembered
 def identify(bench: Bench) -> tuple[Identity, Model | None]:
     """The identity, and the model if it holds on policy, which is all that consequences need."""
     try:
@@ -32,36 +36,53 @@ def identify(bench: Bench) -> tuple[Identity, Model | None]:
         return Identity(summary=f"no match: {cause}"), None
 
 
-def _identify(bench: Bench) -> tuple[Identity, Model | None]:
+class Fit(NamedTuple):
+    """The nearest model, its error, the first piece in which it differs, and whether it holds on policy."""
+
+    model: Model
+    residual: float
+    differs: str | None
+    on_policy: bool
+
+
+@remembered
+def fitted(bench: Bench) -> Fit:
     model, residual = on_policy.fit(bench)
     differs = naming.ADVANTAGE if residual > MATCH else None
     if residual > naming.FAR:
-        return naming.identity(bench, model, residual, differs), None
+        return Fit(model, residual, differs, False)
     model, side = side_terms.fit(bench, model)
     if differs is None and side is not None:
         differs, residual = side
     if differs is None:
-        residual = misfit(model, _fresh(bench, stale=False))
+        residual = misfit(model, fresh(bench, stale=False))
         if residual > MATCH:
             differs = "how its terms combine" if bench.has_side_terms else naming.ADVANTAGE
     holds_on_policy = differs is None
     if bench.sees_stale:
         model = off_policy.fit(bench, model)
-        fresh = _fresh(bench, stale=True)
-        model = min(side_terms.twins(model), key=lambda twin: max(misfit(twin, fresh), MATCH / 10))
+        stale = fresh(bench, stale=True)
+        model = min(side_terms.twins(model), key=lambda twin: max(misfit(twin, stale), MATCH / 10))
         if differs is None:
-            residual = max(residual, misfit(model, fresh))
+            residual = max(residual, misfit(model, stale))
             differs = naming.STALE if residual > MATCH else None
+    return Fit(model, residual, differs, holds_on_policy)
+
+
+def _identify(bench: Bench) -> tuple[Identity, Model | None]:
+    model, residual, differs, holds_on_policy = fitted(bench)
     exceptions = () if differs else tuple(_exceptions(bench, model))
     return naming.identity(bench, model, residual, differs, exceptions), model if holds_on_policy else None
 
 
 def _exceptions(bench: Bench, model: Model) -> Iterator[str]:
     for name, script in extremes(bench):
+        if model.top_share is not None and np.ptp(script.entropies()[script.mask]) < 1e-9:
+            continue  # rounding would choose among its tokens
         with suppress(Skip, Crash):
             if misfit(model, observe(bench, [script], whole=True)) > 10 * TOLERANCE:
                 yield name
 
 
-def _fresh(bench: Bench, stale: bool) -> list[Observed]:
+def fresh(bench: Bench, stale: bool) -> list[Observed]:
     return observe(bench, scripts(bench, seed=100 + stale, everything=True, stale=stale), whole=True)

@@ -12,8 +12,11 @@ from rl4llm.audit.bench import Bench, Crash, batches
 from rl4llm.audit.identity.extras import LateKl, Penalised
 from rl4llm.audit.results.findings import Skip, gap, percent
 from rl4llm.estimators.advantages.group import Reward
+from rl4llm.estimators.advantages.overlong import Overlong
+from rl4llm.estimators.advantages.token_baseline import OptimalToken
+from rl4llm.estimators.advantages.top_entropy import TopEntropy
 from rl4llm.estimators.aggregations import aggregation
-from rl4llm.estimators.batch import Batch
+from rl4llm.estimators.batch import POLICIES, Batch
 from rl4llm.estimators.estimator import Estimator
 from rl4llm.losses.script import Floats, Outcome, Role, Script
 from rl4llm.losses.target import Feature
@@ -24,12 +27,14 @@ MATCH = 2e-5
 AGGREGATIONS = ("token-sum", "response-mean", "batch-mean", "prompt-mean")
 """Without "max-length", which is "token-sum" times a constant that the overall scale takes up."""
 
+BY_WIDTH, BY_LONGEST = "1/padded width", "1/longest response"
 SCALINGS: dict[str, Callable[[Script], float]] = {
     "": lambda s: 1.0,
     "rows": lambda s: s.rows,
     "group size": lambda s: s.group_size,
     "groups": lambda s: s.rows / s.group_size,
-    "1/padded width": lambda s: 1 / s.width,
+    BY_WIDTH: lambda s: 1 / s.width,
+    BY_LONGEST: lambda s: 1 / s.lengths.max(),
 }
 """What an overall factor may grow with: a sum where the catalogue has a mean, or the reverse."""
 
@@ -66,16 +71,36 @@ class Model:
     kl_apart: str | None = None
     entropy_apart: str | None = None
     """That term's own aggregation, if it has one. Its weight is then free of the overall scale."""
+    overlong: Mapping[str, Any] | None = None
+    """The options of a cost on long responses, which comes off the rewards first."""
+    top_share: float | None = None
+    """Only this share of the tokens, those with most entropy, keep their advantage."""
+    scores_of: Role = "old"
+    """The policy whose squared scores weigh a baseline."""
     notes: tuple[str, ...] = ()
+
+    @property
+    def whole(self) -> Estimator:
+        """The estimator, with what surrounds its advantage."""
+        advantage: Any = self.estimator.advantage
+        if self.overlong is not None:
+            advantage = Overlong(advantage, **self.overlong)
+        if self.late_kl is not None:
+            advantage = Penalised(advantage, self.late_kl)
+        if self.top_share is not None:
+            advantage = TopEntropy(advantage, self.top_share)
+        return (
+            self.estimator
+            if advantage is self.estimator.advantage
+            else self.having(advantage=advantage).estimator
+        )
 
     def having(self, **pieces: Any) -> Model:
         return replace(self, estimator=replace(self.estimator, **pieces))
 
     def predict(self, script: Script) -> Floats:
         """The token weights."""
-        estimator, batch, apart = self.estimator, self._batch(script), 0.0
-        if self.late_kl is not None:
-            estimator = replace(estimator, advantage=Penalised(estimator.advantage, self.late_kl))
+        estimator, batch, apart = self.whole, self._batch(script), 0.0
         if self.kl_apart is not None:
             penalties = np.broadcast_to(estimator.penalties(batch), batch.mask.shape)
             apart = self.shares(script, self.kl_apart) * penalties.reshape(script.mask.shape)
@@ -105,6 +130,12 @@ class Model:
             rewards=grouped(script.advantages if self.given_advantages else script.rewards),
             values=grouped(script.token_values()) if self.takes_values else None,
         )
+        if self.top_share is not None:
+            batch = replace(batch, entropies=grouped(script.entropies()))
+        if isinstance(self.estimator.advantage, OptimalToken):
+            table = script.tables[self.old if self.scores_of == "old" else self.scores_of]
+            tables = np.stack([table] * len(POLICIES), axis=-2)
+            batch = replace(batch, tokens=grouped(script.token_ids), distributions=grouped(tables))
         if not (self.estimator.rules or self.estimator.kl or self.late_kl):
             return batch
         return replace(
@@ -146,6 +177,15 @@ def scripts(bench: Bench, seed: int, everything: bool = False, stale: bool = Fal
             mismatch = batches.noise(script, (0.3, 0.02, 0.1, 1.2, 0.3)[place], seed + 20 + place)
             script = batches.shifted(script, old=back, sampler=back + mismatch * bench.has(Feature.SAMPLER))
         yield script
+    if stale:
+        yield _drifted(bench, seed)
+
+
+def _drifted(bench: Bench, seed: int) -> Script:
+    """The first token of each row keeps a ratio of 1, so only a rule on the whole response can drop it."""
+    script = bench.batch(-(-16 // bench.size()), lengths=((2,),), seed=seed)
+    falls = np.linspace(2.9, 0.1, script.rows)[:, None] * (np.arange(script.width) == 1)
+    return batches.shifted(script, current=-falls, ref=-falls)
 
 
 def extremes(bench: Bench) -> Iterator[tuple[str, Script]]:
@@ -172,7 +212,7 @@ def observe(bench: Bench, staged: Iterable[Script], whole: bool = False) -> list
     seen, problem = [], None
     for script in staged:
         try:
-            weights = _token_part(bench.run(script)) if whole else bench.signal(script)
+            weights = token_part(bench.run(script)) if whole else bench.signal(script)
         except (Skip, Crash) as error:
             problem = error
             continue
@@ -185,7 +225,7 @@ def observe(bench: Bench, staged: Iterable[Script], whole: bool = False) -> list
     return seen
 
 
-def _token_part(outcome: Outcome) -> Floats:
+def token_part(outcome: Outcome) -> Floats:
     """The token weights, unless they are only what rounding leaves of an entropy term."""
     beside = 0.0 if outcome.entropy_weights is None else np.abs(outcome.entropy_weights).max()
     return np.where(np.abs(outcome.weights).max() < 1e-5 * beside, 0.0, outcome.weights)

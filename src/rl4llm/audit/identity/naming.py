@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, fields
 from typing import Any
 
 from rl4llm.audit.bench import Bench
-from rl4llm.audit.identity.extras import Guarded
-from rl4llm.audit.identity.model import Identity, Model, no_match, shortest
+from rl4llm.audit.identity.extras import AbsoluteKl, Guarded, Penalised, Rescaled
+from rl4llm.audit.identity.model import BY_LONGEST, BY_WIDTH, Identity, Model, no_match, shortest
 from rl4llm.core.spelling import defaults
 from rl4llm.estimators.advantages.base import Advantage
-from rl4llm.estimators.advantages.group import Centred, Reward
+from rl4llm.estimators.advantages.group import Centred, Reward, Standardised
+from rl4llm.estimators.advantages.overlong import Overlong
 from rl4llm.estimators.advantages.stepwise import Gae
+from rl4llm.estimators.advantages.token_baseline import OptimalToken
+from rl4llm.estimators.advantages.top_entropy import TopEntropy
 from rl4llm.estimators.catalogue import CATALOGUE, Entry, standard
 from rl4llm.estimators.estimator import Estimator
+from rl4llm.estimators.kl import KINDS
 from rl4llm.estimators.ratios import RATIOS
 from rl4llm.estimators.ratios.base import NO_RATIO, Ratio
 from rl4llm.estimators.ratios.importance import Masked, Truncated
@@ -31,14 +35,23 @@ _GROWS = {
     "rows": ", summed over responses rather than averaged",
     "group size": ", summed within each group rather than averaged",
     "groups": ", summed over groups rather than averaged",
-    "1/padded width": ", divided by the padded width",
+    BY_WIDTH: ", divided by the padded width",
+    BY_LONGEST: "",
 }
 
 
 def _kinds(estimator: Estimator) -> set[type]:
-    return {type(each) for each in (estimator.advantage, estimator.ratio, estimator.correction)}
+    pieces: list[Any] = [estimator.advantage, estimator.ratio, estimator.correction]
+    while isinstance(pieces[0], _AROUND):
+        pieces.insert(0, pieces[0].inner)
+    return set(map(type, pieces))
 
 
+def _core(advantage: Advantage) -> Advantage:
+    return _core(advantage.inner) if isinstance(advantage, _AROUND) else advantage
+
+
+_AROUND = (Overlong, TopEntropy, Penalised)
 _USUAL = {kind for entry in standard.ENTRIES.values() for kind in _kinds(entry.build())}
 """An entry that exists for any other kind of piece lends its name only to a target with that piece."""
 
@@ -98,7 +111,7 @@ def _longest(model: Model) -> int | None:
 
 
 def aggregation_of(model: Model) -> str:
-    by_width = model.scaling == "1/padded width" and model.estimator.aggregation.name == "token-sum"
+    by_width = model.scaling == BY_WIDTH and model.estimator.aggregation.name == "token-sum"
     return "max-length" if by_width or _longest(model) else model.estimator.aggregation.name
 
 
@@ -108,27 +121,25 @@ def own_scale(model: Model) -> float:
 
 def spellings(model: Model, stale: bool) -> list[str]:
     """The catalogue entries that need the fewest changes to be this model, with those changes."""
-    found, losses = [], set()
+    found, losses, kinds = [], set(), _kinds(model.whole)
     for name, entry in CATALOGUE.items():
         built = entry.build()
-        if _kinds(built) - _USUAL - _kinds(model.estimator):
+        if (rare := frozenset(_kinds(built) - _USUAL)) - kinds:
             continue
         # Given its advantages, a target is the same loss under every entry that differs only in those.
-        loss = (built.aggregation, built.ratio, built.whiten, built.dynamic)
+        loss = (built.aggregation, built.ratio, built.whiten, built.dynamic, rare)
         if model.given_advantages and loss in losses:
             continue
         losses.add(loss)
-        if not (model.given_advantages or _same_kind(built.advantage, model.estimator)):
+        if not (model.given_advantages or _same_kind(_core(built.advantage), model.estimator)):
             continue
-        own = {} if model.given_advantages else _own_options(entry, model.estimator.advantage)
-        pieces, cost = _pieces(built, model, stale)
-        extra = _unspelled(built, model)
-        options = ", ".join(f"{key}={_text(value)}" for key, value in (own | pieces).items())
-        if _whitening(built.whiten) != _whitening(model.estimator.whiten):
+        own = _own_options(entry, built, model)
+        pieces, cost = _pieces(entry.build(**own), model, stale)
+        if whitening(built.whiten) != whitening(model.estimator.whiten):
             both_whiten = all(each and each.centre for each in (built.whiten, model.estimator.whiten))
             cost += 2 if both_whiten else 3 if built.whiten is None else 6
-        cost += 0.01 * len(own)
-        found.append((cost, (f"{name}({options})" if options else name) + extra))
+        cost += 0.01 * len(own) + 3 * len({Overlong, TopEntropy} & kinds - _kinds(built))
+        found.append((cost, _spelled(name, own | pieces) + _unspelled(built, model)))
     least = min(cost for cost, _ in found)
     best = [spelling for cost, spelling in found if cost < least + 0.005]
     # Entries that had to be altered to fit are then all one composition, so the first will do.
@@ -142,16 +153,27 @@ def _same_kind(theirs: Advantage, estimator: Estimator) -> bool:
     structure = ("baseline", "leave_one_out", "critic")
     if isinstance(ours, Gae) and isinstance(theirs, Gae) and theirs.lam == 1 != ours.lam:
         return False
-    return isinstance(ours, type(theirs)) and all(
+    return kind_of(ours) is type(theirs) and all(
         getattr(ours, key, None) == getattr(theirs, key, None) for key in structure
     )
 
 
-def _own_options(entry: Entry, advantage: Advantage) -> dict[str, Any]:
-    values = {key: getattr(advantage, key, default) for key, default in entry.options.items()}
-    if isinstance(advantage, Guarded):
-        values["eps"] = 0.0
-    return {key: value for key, value in values.items() if value != entry.options[key]}
+def kind_of(advantage: Advantage) -> type:
+    """The catalogue's kind of advantage that this is, or is a variant of."""
+    return {Guarded: Standardised, Rescaled: Centred}.get(type(advantage), type(advantage))
+
+
+def _own_options(entry: Entry, built: Estimator, model: Model) -> dict[str, Any]:
+    """An entry's options are its advantage's, and may be those of a rule that is its own."""
+    ours = model.estimator
+    values = {} if model.given_advantages else dict(vars(ours.advantage))
+    values |= {"eps": 0.0} if isinstance(ours.advantage, Guarded) else {}
+    values |= {"share": model.top_share, **(model.overlong or {})}
+    for place in ("ratio", "correction"):
+        rule = getattr(ours, place)
+        if type(rule) is type(getattr(built, place)) and type(rule) not in _USUAL:
+            values |= _options(rule)
+    return {key: values[key] for key, default in entry.options.items() if values.get(key, default) != default}
 
 
 def _pieces(built: Estimator, model: Model, stale: bool) -> tuple[dict[str, Any], float]:
@@ -161,12 +183,13 @@ def _pieces(built: Estimator, model: Model, stale: bool) -> tuple[dict[str, Any]
         pieces["aggregation"], cost = aggregation_of(model), cost + 1.1
     if stale and built.ratio != ours.ratio:
         same_kind = type(built.ratio) is type(ours.ratio) and built.ratio.level == ours.ratio.level
-        pieces["ratio"], cost = rule_text(ours.ratio), cost + (0.3 if same_kind else 1)
-    if ours.correction is not None:
+        pieces["ratio"] = rule_text(ours.ratio)
+        cost += 0.3 if same_kind else 1 if type(ours.ratio) in _USUAL else 1.5
+    if ours.correction is not None and built.correction != ours.correction:
         pieces["correction"] = rule_text(ours.correction)
     if built.dynamic != ours.dynamic:
         pieces["dynamic"], cost = ours.dynamic, cost + 1
-    if ours.kl is not None:
+    if ours.kl is not None and ours.kl.kind in KINDS:
         pieces |= {"kl": ours.kl.kind, "beta": ours.kl.beta}
     if ours.entropy_bonus:
         pieces["entropy_bonus"] = ours.entropy_bonus
@@ -176,12 +199,24 @@ def _pieces(built: Estimator, model: Model, stale: bool) -> tuple[dict[str, Any]
 def _unspelled(built: Estimator, model: Model) -> str:
     """The differences for which `rl4llm.estimator` has no option."""
     ours, extra = model.estimator.whiten, ""
-    if _whitening(built.whiten) != _whitening(ours):
-        extra = f" with {_whitening(ours)}" if built.whiten is None else f" with {_whitening(ours)} instead"
+    if whitening(built.whiten) != whitening(ours):
+        extra = f" with {whitening(ours)}" if built.whiten is None else f" with {whitening(ours)} instead"
     if isinstance(advantage := model.estimator.advantage, Gae) and advantage.gamma != 1:
         extra += f" with a discount of {advantage.gamma:g}"
     if isinstance(advantage, Guarded):
         extra += f" with the divisor {advantage.form.replace('eps', f'{advantage.eps:g}')}"
+    if isinstance(advantage, Rescaled):
+        extra += " with the advantages divided by the share of rewards that are not 0"
+    if model.overlong is not None and Overlong not in _kinds(built):
+        extra += f" with the cost of {_spelled('dapo-overlong', model.overlong)}"
+    if model.top_share is not None and TopEntropy not in _kinds(built):
+        extra += f" with the mask of top-entropy(share={model.top_share:g})"
+    if model.scaling == BY_LONGEST:
+        extra += " with a division by the batch's longest response"
+    if model.scores_of != "old":
+        extra += " with the scores of the current policy"
+    if isinstance(kl := model.estimator.kl, AbsoluteKl):
+        extra += f" with |log π − log π_ref| in the loss at beta={kl.beta:g}"
     if model.kl_apart is not None:
         extra += f" with the KL term under its own {model.kl_apart}"
     if model.entropy_apart is not None:
@@ -191,7 +226,7 @@ def _unspelled(built: Estimator, model: Model) -> str:
     return extra + " with the whole batch as one group" * model.one_group
 
 
-def _whitening(whiten: Whiten | None) -> str:
+def whitening(whiten: Whiten | None) -> str:
     if whiten is None:
         return "no whitening"
     what = "whitening" if whiten.centre else "division by the deviation"
@@ -203,20 +238,27 @@ def _whitening(whiten: Whiten | None) -> str:
 def rule_text(rule: Ratio) -> str:
     """The shortest spelling of a ratio rule."""
     texts = []
-    for name, (build, _) in RATIOS.items():
-        default, takes = build(), defaults(build)
-        changed = {f.name: getattr(rule, f.name) for f in fields(rule)}
-        changed = {key: x for key, x in changed.items() if x != getattr(default, key, None)}
-        if type(default) is type(rule) and changed.keys() <= takes.keys():
-            options = ", ".join(f"{key}={_text(value)}" for key, value in changed.items())
+    for name, each in RATIOS.items():
+        default = each.build()
+        if type(default) is not type(rule):
+            continue
+        changed = {key: x for key, x in _options(rule).items() if x != _options(default)[key]}
+        if changed.keys() <= defaults(each.build).keys():
             texts.append(
-                (
-                    len(changed) + 2 * (name == "gspo" and "level" in changed),
-                    f"{name}({options})" if options else name,
-                )
+                (len(changed) + 2 * (name == "gspo" and "level" in changed), _spelled(name, changed))
             )
     fallback = f"truncated(cap=inf, level={rule.level})"
     return min(texts, key=lambda each: each[0])[1] if texts else fallback
+
+
+def _options(rule: Ratio) -> dict[str, Any]:
+    values = {each.name: getattr(rule, each.name) for each in fields(rule)}
+    return {key: rule_text(x) if isinstance(x, Ratio) else x for key, x in values.items()}
+
+
+def _spelled(name: str, options: Mapping[str, Any]) -> str:
+    listed = ", ".join(f"{key}={_text(value)}" for key, value in options.items())
+    return f"{name}({listed})" if listed else name
 
 
 def _text(value: Any) -> str:
@@ -235,12 +277,15 @@ def _constants(model: Model, stale: bool) -> dict[str, Any]:
     if _longest(model):
         found["max_length"] = _longest(model)
     shown = {"lam": model.takes_values, "gamma": getattr(ours.advantage, "gamma", 1) != 1}
+    shown["eps"] = not isinstance(ours.advantage, OptimalToken)
     for key in ("ddof", "eps", "form", "lam", "gamma", "k"):
         if hasattr(ours.advantage, key) and shown.get(key, True):
             found[{"eps": "epsilon", "form": "divisor"}.get(key, key)] = getattr(ours.advantage, key)
+    found |= {f"overlong_{key}": x for key, x in (model.overlong or {}).items() if x is not None}
+    found |= {} if model.top_share is None else {"top_entropy_share": model.top_share}
     if ours.whiten is not None:
         whiten = asdict(ours.whiten)
-        found |= {"whitening": _whitening(ours.whiten), "ddof": whiten["ddof"]}
+        found |= {"whitening": whitening(ours.whiten), "ddof": whiten["ddof"]}
         found["epsilon"] = whiten["eps"] or whiten["root_eps"]
         found |= {"divisor": "√(σ² + eps)"} if whiten["root_eps"] else {}
     if stale:

@@ -5,13 +5,15 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 from scipy.optimize import least_squares, minimize_scalar
 
 from rl4llm.audit.bench import Bench, Crash
-from rl4llm.audit.identity.extras import Guarded
+from rl4llm.audit.identity import shaping
+from rl4llm.audit.identity.extras import Guarded, Rescaled
 from rl4llm.audit.identity.model import (
     AGGREGATIONS,
     MATCH,
@@ -25,6 +27,7 @@ from rl4llm.audit.identity.model import (
 from rl4llm.audit.results.findings import Skip, gap, scale
 from rl4llm.estimators.advantages import baselines
 from rl4llm.estimators.advantages.base import Advantage
+from rl4llm.estimators.advantages.best_only import BestOnly
 from rl4llm.estimators.advantages.group import (
     BestOfK,
     Centred,
@@ -33,7 +36,9 @@ from rl4llm.estimators.advantages.group import (
     Reward,
     Standardised,
 )
+from rl4llm.estimators.advantages.leave_one_out import LeaveOneOutStandardised
 from rl4llm.estimators.advantages.stepwise import Gae
+from rl4llm.estimators.advantages.token_baseline import OptimalToken
 from rl4llm.estimators.aggregations import aggregation
 from rl4llm.estimators.estimator import Estimator
 from rl4llm.estimators.whitening import Whiten
@@ -59,16 +64,21 @@ _TINY = (1e-3, 1e-6)
 
 def fit(bench: Bench) -> tuple[Model, float]:
     """The simplest model that fits, or else the nearest, and its residual."""
-    observed = observe(bench, scripts(bench, seed=0))
+    overlong = shaping.overlong(bench)
+    # Taking off what it does without rewards would take off a cost on length too.
+    seen = partial(observe, bench, whole=overlong is not None)
+    observed = seen(scripts(bench, seed=0))
+    around: dict[str, Any] = {"overlong": overlong, "top_share": shaping.top_share(bench, observed)}
     # Candidates are ranked on rewards far apart, where an epsilon hardly shows.
     spread = [s.but(rewards=np.resize([10.0, 0.0, 4.0, 9.0, 1.0], s.rows)) for s, _ in observed[:2]]
-    large = observe(bench, spread)
-    rough = [_scaled(_with_lambda(model, observed), large) for model in _candidates(bench, observed)]
+    large = seen(spread)
+    candidates = (replace(model, **around) for model in _candidates(bench, observed, overlong is not None))
+    rough = [scaled(_with_lambda(model, observed), large) for model in candidates]
     # Rounded, so that candidates which fit alike stay in order of simplicity.
     rough.sort(key=lambda found: round(np.log10(max(found[1], MATCH)), 2))
     fits = []
     for model, error in rough[:8]:
-        fits.append(_with_epsilon(model, observed) if error < _HOPELESS else _scaled(model, observed))
+        fits.append(_with_epsilon(model, observed) if error < _HOPELESS else scaled(model, observed))
         # At one group size, G/(G - 1) and the choice of ddof are mere factors, so several can fit.
         if fits[-1][1] <= MATCH and bench.traits.group_size is None:
             break
@@ -78,7 +88,7 @@ def fit(bench: Bench) -> tuple[Model, float]:
     return model, residual
 
 
-def _times(script: Script, unit: float) -> Script:
+def times(script: Script, unit: float) -> Script:
     return script.but(**{name: unit * getattr(script, name) for name in ("rewards", "advantages", "values")})
 
 
@@ -92,29 +102,31 @@ def _varies_along_rows(observed: list[Observed]) -> bool:
     return gap(weights[:, :1] * script.mask, weights * script.mask) > 1e-4
 
 
-def _candidates(bench: Bench, observed: list[Observed]) -> Iterator[Model]:
+def _candidates(bench: Bench, observed: list[Observed], per_response: bool) -> Iterator[Model]:
     given = bench.has(Feature.ADVANTAGES) or not bench.has(Feature.REWARDS)
     bare = bench.traits.kind == "advantage"
     critic = bench.has(Feature.VALUES)
     linear: list[Advantage] = [Reward()] if given else [Reward(), Centred(), Centred(leave_one_out=True)]
-    if not given and _varies_along_rows(observed):
+    if stepwise := not (given or per_response) and _varies_along_rows(observed):
         linear.append(Gae(baselines.state_value if critic else None))
     shaped = [Standardised(1, 0.0), Standardised(0, 0.0), MeanNormalised(), LengthWeighted()]
-    shaped += [BestOfK(2), BestOfK(4)]
+    shaped += [BestOfK(2), BestOfK(4), BestOnly(1, 0.0), Rescaled()]
+    shaped += [LeaveOneOutStandardised(ddof, 0.0) for ddof in (1, 0)]
     choices: list[tuple[Advantage, Whiten | None, bool]] = [(a, None, False) for a in linear]
     if not given:
         choices += [(a, None, False) for a in shaped] + [(a, None, True) for a in linear[1:3]]
         choices.append((Standardised(1, 1e-6), Whiten(), False))
+    if stepwise:
+        choices.append((OptimalToken(), None, False))
     for advantage, per_token, centre, ddof in itertools.product(linear, (False, True), (True, False), (1, 0)):
         for of_rewards in (False, True) if isinstance(advantage, Centred) and not centre else (False,):
             choices.append((advantage, Whiten(per_token, of_rewards, centre, ddof, 0.0, 0.0), False))
     for (advantage, whiten, one_group), how in itertools.product(choices, AGGREGATIONS[: 1 if bare else 4]):
         estimator = Estimator(advantage, aggregation(how), whiten=whiten)
-        stepwise = critic and isinstance(advantage, Gae)
-        yield Model(estimator, 1.0, "", given, bare, one_group, takes_values=stepwise)
+        yield Model(estimator, 1.0, "", given, bare, one_group, critic and isinstance(advantage, Gae))
 
 
-def _scaled(model: Model, observed: list[Observed]) -> tuple[Model, float]:
+def scaled(model: Model, observed: list[Observed]) -> tuple[Model, float]:
     """The model with its best overall factor, and the worst batch's relative error."""
     unit = replace(model, scale=1.0, scaling="")
     usable = [(s, w) for s, w in observed if s.group_size >= model.estimator.min_group and w.any()]
@@ -162,20 +174,20 @@ def _epsilons(model: Model) -> list[Callable[[float], Model]]:
             lambda eps: model.having(whiten=replace(whiten, eps=eps, root_eps=0.0)),
             lambda eps: model.having(whiten=replace(whiten, eps=0.0, root_eps=eps)),
         ]
+    if isinstance(advantage, MeanNormalised | BestOnly | LeaveOneOutStandardised):
+        return [lambda eps: model.having(advantage=replace(advantage, eps=eps))]
     if isinstance(advantage, Standardised):
         return [
             lambda eps: model.having(advantage=Standardised(advantage.ddof, eps)),
             lambda eps: model.having(advantage=Guarded(advantage.ddof, eps)),
             lambda eps: model.having(advantage=Guarded(advantage.ddof, eps, "max(σ, eps)")),
         ]
-    if isinstance(advantage, MeanNormalised):
-        return [lambda eps: model.having(advantage=MeanNormalised(eps))]
     return []
 
 
 def _with_epsilon(model: Model, observed: list[Observed]) -> tuple[Model, float]:
     places = _epsilons(model)
-    best = _scaled(places[0](0.0) if places else model, observed)
+    best = scaled(places[0](0.0) if places else model, observed)
     for place in places:
         if best[1] <= MATCH:
             break
@@ -185,7 +197,7 @@ def _with_epsilon(model: Model, observed: list[Observed]) -> tuple[Model, float]
 
 def _search(place: Callable[[float], Model], observed: list[Observed]) -> tuple[Model, float]:
     def at(eps: float) -> tuple[Model, float]:
-        return _scaled(place(float(eps)), observed)
+        return scaled(place(float(eps)), observed)
 
     nearest = min(_EPSILONS, key=lambda eps: at(eps)[1])
     if (found := at(nearest))[1] <= MATCH:
@@ -204,7 +216,7 @@ def _refined(bench: Bench, model: Model, observed: list[Observed]) -> Model:
     script = observed[0][0]
     for unit in _TINY:
         try:
-            observed = [*observed, *observe(bench, [_times(script, unit)])]
+            observed = [*observed, *observe(bench, [times(script, unit)], model.overlong is not None)]
             found, residual = _with_epsilon(model, observed)
         except (Skip, Crash):
             residual = np.inf
@@ -219,10 +231,13 @@ def _with_ties(bench: Bench, model: Model) -> Model:
     """Whether a group of equal rewards is left out of the count, as dynamic sampling does."""
     if model.only_advantages or model.one_group:
         return model
-    script = bench.batch(2, rewards=((1.0, 0.0), (1.0,)))
     try:
-        weights = bench.signal(script)
+        ((script, weights),) = observe(bench, [tied(bench)], model.overlong is not None)
     except (Skip, Crash):
         return model
     both = (model, model.having(dynamic=True))
     return min(both, key=lambda each: max(gap(each.predict(script), weights), MATCH))
+
+
+def tied(bench: Bench) -> Script:
+    return bench.batch(2, rewards=((1.0, 0.0), (1.0,)))

@@ -20,6 +20,7 @@ _PULLS: dict[str, Callable[[Floats, float, float], Floats]] = {
     "hinge": lambda margin, beta, _: np.where(beta * margin < 1, beta, 0.0),
     "dpo with label smoothing": lambda margin, beta, share: beta * (expit(-beta * margin) - share),
 }
+NAMES = ("dpo", "ipo", "hinge")
 
 
 def _predict(script: Script, name: str, per_token: bool, beta: float, smoothing: float) -> Floats:

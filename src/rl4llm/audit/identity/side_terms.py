@@ -10,7 +10,7 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from rl4llm.audit.bench import TOLERANCE, Bench, batches
-from rl4llm.audit.identity.extras import LateKl
+from rl4llm.audit.identity.extras import AbsoluteKl, LateKl
 from rl4llm.audit.identity.model import (
     AGGREGATIONS,
     MATCH,
@@ -24,6 +24,7 @@ from rl4llm.audit.identity.model import (
 from rl4llm.audit.results.findings import gap, scale
 from rl4llm.estimators.advantages.group import Reward
 from rl4llm.estimators.advantages.stepwise import Gae
+from rl4llm.estimators.advantages.token_baseline import OptimalToken
 from rl4llm.estimators.kl import KINDS, kl_term
 from rl4llm.losses.target import Feature
 
@@ -32,13 +33,15 @@ Mismatch = tuple[str, float]
 
 def fit(bench: Bench, model: Model) -> tuple[Model, Mismatch | None]:
     model, kl = _kl(bench, model) if bench.has(Feature.REF) else (model, None)
-    model, entropy = _entropy(bench, model)
-    return model, kl or entropy
+    model, bonus = entropy(bench, model)
+    return model, kl or bonus
 
 
 def twins(model: Model) -> Iterator[Model]:
     """The model, and those that differ from it only on stale samples."""
     yield model
+    if isinstance(model.estimator.advantage, OptimalToken):
+        yield replace(model, scores_of="current")
     if model.late_kl is not None:
         yield replace(model, late_kl=replace(model.late_kl, frozen=True))
     if (kl := model.estimator.kl) is None:
@@ -73,8 +76,8 @@ def _kinds(model: Model) -> Iterator[Callable[[float], Model]]:
     def with_kl(base: Model, kind: str, beta: float) -> Model:
         return base.having(kl=kl_term(kind, abs(float(beta))))
 
-    def with_late_kl(to_go: bool, beta: float) -> Model:
-        return replace(model, late_kl=LateKl(abs(float(beta)), to_go))
+    def with_late_kl(to_go: bool, formula: str, beta: float) -> Model:
+        return replace(model, late_kl=LateKl(abs(float(beta)), to_go, formula=formula))
 
     for name, kind in KINDS.items():
         if not kind.place.on_states:
@@ -82,10 +85,12 @@ def _kinds(model: Model) -> Iterator[Callable[[float], Model]]:
         # The reward and the reward-to-go part ways only once a KL cost is paid along the way.
         if kind.place.in_reward and model.estimator.advantage == Reward():
             yield partial(with_kl, model.having(advantage=Gae()), name)
-    yield from (partial(with_late_kl, to_go) for to_go in (True, False))
+    yield from (partial(with_late_kl, to_go, "k1") for to_go in (True, False))
     for how in () if model.only_advantages else AGGREGATIONS:
         for name in ("k3-loss", "k2-loss", "k1-loss", "k3-sequence-loss"):
             yield partial(with_kl, replace(model, kl_apart=how), name)
+    yield from (partial(with_late_kl, True, formula) for formula in ("k2", "k3"))
+    yield lambda beta: model.having(kl=AbsoluteKl("abs-loss", abs(float(beta))))
 
 
 def _with_beta(model: Model, at: Callable[[float], Model], observed: list[Observed]) -> tuple[Model, float]:
@@ -103,7 +108,7 @@ def _with_beta(model: Model, at: Callable[[float], Model], observed: list[Observ
     return found, misfit(found, observed)
 
 
-def _entropy(bench: Bench, model: Model) -> tuple[Model, Mismatch | None]:
+def entropy(bench: Bench, model: Model) -> tuple[Model, Mismatch | None]:
     """The part of the gradient that lies along no token's score."""
     if bench.traits.kind != "loss" or not bench.has_side_terms:
         return model, None

@@ -1,5 +1,6 @@
 """Changes to GRPO's advantage that trainers ship, each under a token mean and PPO's clip."""
 
+from rl4llm.estimators.advantages.best_only import BestOnly
 from rl4llm.estimators.advantages.group import Standardised
 from rl4llm.estimators.advantages.leave_one_out import LeaveOneOutStandardised
 from rl4llm.estimators.advantages.overlong import Overlong
@@ -40,6 +41,12 @@ ENTRIES = {
         "dapo on r less a cost for lengths near the limit",
         "arXiv:2503.14476",
         "shift",
+    ),
+    "grpo-passk": Entry(
+        lambda ddof=1, eps=1e-4: Estimator(BestOnly(ddof, eps), BATCH_MEAN, Clip()),
+        "(r − best of the others)⁺/σ/(batch's mean len)",
+        "arXiv:2503.19595",
+        "shift scale",
     ),
 }
 ALIASES = {

@@ -62,11 +62,24 @@ class Masked(Truncated):
         return np.where(self.clipped(tokens, sign), 0.0, tokens.ratio(self.level))
 
 
+@dataclass(frozen=True)
+class Rejection(Masked):
+    """f = 1 where ρ is within [floor, cap], and 0 outside: verl's `rollout_rs` on the log-ratio."""
+
+    @property
+    def structure(self) -> Structure:
+        return super().structure
+
+    def factor(self, tokens: Tokens, sign: Array | int) -> Array:
+        return np.where(self.clipped(tokens, sign), 0.0, 1.0)
+
+
 RULES = {
     "none": Rule(lambda: NO_RATIO, "1"),
     "token": Rule(lambda: Importance(), "ρ of the token"),
     "sequence": Rule(lambda: Importance(level="sequence"), "ρ of the whole response"),
     "truncated": Rule(Truncated, "ρ held within [floor, cap]"),
     "masked": Rule(Masked, "ρ within [floor, cap], else 0"),
+    "rejection": Rule(Rejection, "1 where ρ is within [floor, cap], else 0"),
 }
 ALIASES = {"tis": "truncated", "icepop": "masked"}
