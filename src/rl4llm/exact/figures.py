@@ -13,7 +13,7 @@ from rl4llm.core import passes
 from rl4llm.core.arrays import Array, divide, dots
 from rl4llm.exact.response.base import Setting
 from rl4llm.exact.results import Errors, Estimate, Moments, Multiple, written_out
-from rl4llm.exact.rounding import STEP, TOLERANCE, sizes_in
+from rl4llm.exact.rounding import RARE, STEP, TOLERANCE, sizes_in
 from rl4llm.metrics import true_gradient
 
 HEADLINE = ("scale", "cosine", "variance", "snr", "useful_snr")
@@ -236,10 +236,13 @@ def _without_cost(truth: Truth, moments: Moments) -> Figures:
             return Figures(values, errors, _blank_undefined(truth, moments, signal, values, errors, None))
         shares = np.array([truth.error, bounds.mean / np.sqrt(signal), bounds.variance / values["variance"]])
         if shares.max() <= TOLERANCE[moments.precision] / 8 and _ordinary(truth, signal, values):
-            return Figures(values, errors, [None] * len(signal), _WORST @ shares)
+            return Figures(values, errors, [None] * len(signal), RARE + _WORST @ shares)
         reasons = _blank_undefined(truth, moments, signal, values, errors, bounds)
         return Figures(
-            values, errors, reasons, _WORST @ np.where(shares <= TOLERANCE[moments.precision], shares, 0.0)
+            values,
+            errors,
+            reasons,
+            RARE + _WORST @ np.where(shares <= TOLERANCE[moments.precision], shares, 0.0),
         )
 
 

@@ -2,26 +2,31 @@
 
 A sum's error is a few roundings of the sizes of its terms, however far they cancel. So each bound is ε times
 the expected size of what was summed, plus the effect of the error that the weights had to begin with, as a
-log-probability does. The bounds are of first order, and a test holds them against 60-digit arithmetic.
+log-probability does. The bounds are of first order, and a test holds them against 150-digit arithmetic.
 """
 
 import weakref
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any, Protocol
 
 import numpy as np
 
 from rl4llm.core import passes
-from rl4llm.core.arrays import Array, dots
+from rl4llm.core.arrays import Array, divide, dots
 from rl4llm.core.policy import Policy
 from rl4llm.core.task import Task
 from rl4llm.estimators.batch import Pool
 from rl4llm.estimators.bound import Bound
-from rl4llm.exact.response.base import Setting
+from rl4llm.exact.response.base import Responses, Setting
+from rl4llm.exact.results import Errors, NoRoute
 
 # The relative error allowed to one step, with room to spare; and the most that a figure may then have.
 STEP = {"float64": 2e-15, "float32": 2e-7}
 TOLERANCE = {"float64": 1e-5, "float32": 2e-3}
+# A chance as small as float64 holds is the exponential of a log that is off by this much.
+RARE = 2e-13
+_LEVELS = 700
 
 
 def of_a_sum(task: Task, precision: str = "float64") -> float:
@@ -155,3 +160,46 @@ class Sizes:
         return aggregation.own_share(length, bound.task.language.length) * aggregation.pooled_share(
             length, pool
         )
+
+
+class Summed(Protocol):
+    """What an exact route tells of its sums."""
+
+    size: int
+
+    @property
+    def responses(self) -> Responses[Any]: ...
+
+    def magnitude(self) -> Array:
+        """About E‖w·s‖."""
+
+
+def errors_of(route: Summed, single: Array, linear: bool, closely: bool) -> Errors:
+    """`single` is E‖w·s‖², whose root roughly bounds E‖w·s‖. `linear` is said of w in the rewards."""
+    responses, bound = route.responses, route.responses.bound
+    sizes, root = sizes_in(responses.setting), np.sqrt(single)
+    summing = of_a_sum(responses.task, bound.estimator.structure.precision)
+    in_reward, elsewhere = sizes.of_weights(bound)
+    if np.any(in_reward) and not linear:
+        in_reward = in_reward * (1 + _closeness(responses))
+    stray: Array | float = 0.0
+    if np.any(in_reward) or np.any(elsewhere):
+        stray = (in_reward + elsewhere) * sizes.share(bound) * sizes.score
+    size = np.minimum(route.magnitude(), root) if closely else root
+    return Errors(summing * size + stray, summing * single + stray * (2 * root + stray) / route.size)
+
+
+def _closeness(responses: Responses[Any]) -> Array:
+    """E[1/|r − r′|] over pairs that differ: a normaliser may divide the rewards' error by their gap."""
+    try:
+        listed = zip(responses.rewards, responses.chances, strict=True)
+    except NoRoute:
+        return divide(1.0, np.sqrt(responses.reward_moments()[1]))
+    found = []
+    for rewards, chances in listed:
+        levels, places = np.unique(rewards, return_inverse=True)
+        p = np.bincount(places, chances)
+        likeliest = np.argsort(p)[-_LEVELS:]
+        gaps = np.abs(levels[likeliest, None] - levels[likeliest])
+        found.append(p[likeliest] @ divide(1.0, gaps) @ p[likeliest])
+    return np.array(found)
