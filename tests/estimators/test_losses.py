@@ -1,7 +1,6 @@
 """A torch loss is an estimator, with its catalogue twin's figures and those of autograd over every group."""
 
 import itertools
-import json
 import sys
 from pathlib import Path
 
@@ -9,7 +8,6 @@ import numpy as np
 import pytest
 
 import rl4llm
-from rl4llm.cli.main import main
 from rl4llm.core.usercode import load_object
 from rl4llm.errors import UsageError
 from rl4llm.exact.figures import HEADLINE
@@ -38,7 +36,8 @@ def agree(first, second, rel=1e-9):
         assert one.exact
         assert other.exact
         for key in HEADLINE:
-            assert getattr(one, key) == pytest.approx(getattr(other, key), rel=rel), (key, one.prompt)
+            theirs = getattr(other, key)
+            assert getattr(one, key) == (theirs and pytest.approx(theirs, rel=rel)), (key, one.prompt)
 
 
 @pytest.mark.parametrize("conditions", [{}, {"at": "optimal:1", "staleness": 4, "temperature": 1.3}])
@@ -154,9 +153,10 @@ def test_other_losses_agree_with_autograd_over_every_group(loss, kind):
 
 
 @pytest.mark.parametrize("kind", ["eos", "levels", "random", "shared", "tied"])
-def test_mixes_agree_with_every_group(kind):
+def test_mixes_agree_with_every_group(kind, monkeypatch):
+    monkeypatch.setattr("rl4llm.exact.engine._FEW_GROUPS", 0)
     task = oracle.random_task(kind, 5)
-    options = {"group_size": 4, "at": oracle.random_policies(task, 5, stale=True)}
+    options = {"group_size": 4 if kind == "tied" else 5, "at": oracle.random_policies(task, 5, stale=True)}
 
     @rl4llm.separable
     def tokenwise(rewards, lengths, logprobs, old_logprobs, tokens):
@@ -167,7 +167,7 @@ def test_mixes_agree_with_every_group(kind):
         mixes, every = (
             rl4llm.moments(task, each, route=route, **options) for route in ("exact", "all-groups")
         )
-        assert mixes.route == "mixes" or kind in ("levels", "random")
+        assert mixes.route == "mixes"
         np.testing.assert_allclose(mixes.mean, every.mean, atol=1e-13)
         np.testing.assert_allclose(mixes.variance, every.variance, rtol=1e-10)
 
@@ -180,7 +180,7 @@ def rarely_tied(logprobs, mask, rewards, token_ids):
 @pytest.mark.parametrize("loss", [trajectory_balance, top_entropy, by_order, rarely_tied])
 def test_a_false_declaration_is_refuted(loss):
     with pytest.raises(UsageError, match="marked separable, but"):
-        rl4llm.compare(rl4llm.estimator(loss, separable=True), at="optimal:1")
+        rl4llm.compare(rl4llm.estimator(loss, separable=True), staleness=2)
 
 
 def test_an_undeclared_loss_is_sampled_around_the_exact_figures():
@@ -268,7 +268,7 @@ BAD = {
 
 @pytest.mark.parametrize("command", ["compare", "fixed-point", "train"])
 @pytest.mark.parametrize("name", [*BAD, "unknown"])
-def test_a_bad_loss_gets_one_line(name, command, tmp_path, capsys):
+def test_a_bad_loss_gets_one_line(name, command, tmp_path, cli):
     body, message = BAD.get(name, ("return logprobs.sum()", "did you mean old_logprobs"))
     extra = ", old_logprob" if name == "unknown" else ""
     (tmp_path / "loss.py").write_text(
@@ -284,8 +284,9 @@ def test_a_bad_loss_gets_one_line(name, command, tmp_path, capsys):
         "--group-size",
         "2",
     ]
-    assert main([*arguments, "--targets", "0,1"]) == 2
-    (line,) = capsys.readouterr().err.splitlines()
+    outcome = cli(*arguments, "--targets", "0,1")
+    assert outcome.status == 2
+    (line,) = outcome.err.splitlines()
     assert message in line
 
 
@@ -304,17 +305,17 @@ def test_options_that_a_loss_owns_are_refused():
         rl4llm.compare(["rloo", unpacked], advantage="rloo")
 
 
-def test_the_command_gives_pythons_rows(capsys):
-    assert main(["compare", f"{TEXTBOOK}:gspo", "--staleness", "2", "--group-size", "2", "--json"]) == 0
+def test_the_command_gives_pythons_rows(cli):
+    shown = cli("compare", f"{TEXTBOOK}:gspo", "--staleness", "2", "--group-size", "2", "--json").json
     row = rl4llm.compare(load_object(f"{TEXTBOOK}:gspo"), staleness=2, group_size=2).rows[-1]
-    assert json.loads(capsys.readouterr().out)["rows"][-1]["useful_snr"] == row.useful_snr
+    assert shown["rows"][-1]["useful_snr"] == row.useful_snr
 
 
 @pytest.mark.parametrize(
     ("trainer", "twin"),
     [
         ("trl(loss_type=grpo)", "grpo"),
-        ("verl(loss_agg_mode=seq-mean-token-mean)", "grpo(eps=1e-6, ratio=dual-clip)"),
+        ("verl(adv_estimator=grpo, loss_agg_mode=seq-mean-token-mean)", "grpo(eps=1e-6, ratio=dual-clip)"),
     ],
 )
 def test_a_trainer_is_an_estimator(trainer, twin):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from rl4llm.analyses.beside import as_table
-from rl4llm.analyses.positions import positions_in
+from rl4llm.analyses.positions import views
 from rl4llm.analyses.staleness import stale_policies
 from rl4llm.core.arrays import Array, dots
 from rl4llm.core.network import NetworkPolicy
@@ -54,6 +54,7 @@ class Row:
     stderr: Mapping[str, float | None] | None = None
     samples: int | None = None
     why_sampled: str | None = None
+    exact_mean: bool | None = None
     reason: str | None = None
     groups_per_batch: float | None = None
     relative_weight: float | None = None
@@ -71,6 +72,7 @@ class Row:
     rollouts: float | None = None
     useful_snr_per_rollout: float | None = None
     rounding: float | None = None
+    turns: Mapping[str, Sequence[float]] | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """The row of `--json`. Keys that do not apply are left out."""
@@ -240,7 +242,7 @@ def policy_at(task: Task, at: str | Path | Policy | Array | None) -> Policy:
     if at == "reference":
         return task.reference
     if kind == "optimal":
-        if not task.reference.tabular:
+        if not task.expresses_optimum:
             raise UsageError(
                 f"the shared parameters of {task.name} cannot express π*: use --at with a saved run"
             )
@@ -293,6 +295,7 @@ def _rows(
                 route=moments.route,
                 samples=int(moments.draws.drawn.sum()) if moments.draws else None,
                 why_sampled=moments.why,
+                exact_mean=moments.exact_mean or None,
                 groups_per_batch=estimator.groups_per_batch if estimator.spans_batch else None,
                 sampled=beside,
                 precision=None if moments.precision == "float64" else moments.precision,
@@ -339,19 +342,10 @@ def _check_positions(task: Task) -> None:
     """Refuse before the work what would be refused for every estimator."""
     if Setting(task, Policies.fresh(task.reference, task.reference)).row_positions is None:
         raise UsageError(f"the parameters of {task.name} belong to no one position: leave out --by-position")
-    if task.reference.shares_prompts:
-        raise UsageError(
-            "positions do not add up over prompts that share parameters: leave out --by-position, "
-            "or call rl4llm.by_position for each prompt's"
-        )
 
 
 def _with_positions(rows: list[Row], setting: Setting, estimator: Estimator, size: int) -> list[Row]:
-    task, arrays = setting.task, vars(positions_in(setting, estimator, size))
-    return [
-        replace(row, positions={name: (weights @ values).tolist() for name, values in arrays.items()})
-        for row, weights in zip(rows, [*np.eye(task.n_prompts), task.prompt_weights**2], strict=True)
-    ]
+    return [replace(row, **own) for row, own in zip(rows, views(setting, estimator, size), strict=True)]
 
 
 def _at(arrays: Mapping[str, Array], index: int, names: Iterable[str]) -> dict[str, Any]:
@@ -363,6 +357,7 @@ def _sampling(found: Figures, index: int, names: Iterable[str]) -> dict[str, Any
     """A row's standard errors and reason."""
     errors = None
     if found.errors:
+        names = [name for name in names if name in found.errors]
         values, errors = _at(found.values, index, names), _at(found.errors, index, names)
         errors = {name: None if values[name] is None else error for name, error in errors.items()}
     return {"stderr": errors, "reason": found.reasons[index]}

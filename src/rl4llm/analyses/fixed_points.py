@@ -16,7 +16,6 @@ from rl4llm.core.policy import Policy
 from rl4llm.core.task import Task
 from rl4llm.errors import UsageError
 from rl4llm.estimators import resolver
-from rl4llm.estimators.estimator import Estimator
 from rl4llm.estimators.resolver import PIECES, EstimatorLike
 from rl4llm.exact.results import NoRoute
 from rl4llm.tasks.catalogue import make_task
@@ -134,6 +133,8 @@ def fixed_point(
             rest, others, note = _roots(Problem(task, estimator, group_size))
         except NoRoute as reason:
             note = f"its expected update has no exact route, since {reason}: follow it with `rl4llm train`"
+            if estimator.reward_kl:
+                note += ", or put the KL term in the loss (--kl k3-loss), where it adds no rewards of its own"
             rows += [replace(blank, prompt=prompt, note=note) for prompt in [*range(task.n_prompts), "all"]]
             continue
         rows += _rows(task, blank, rest, others, note)
@@ -143,11 +144,12 @@ def fixed_point(
 
 def _roots(problem: Problem) -> tuple[Rest, list[Rest], str | None]:
     """The limit from the reference, the limits from other starts, and a caveat."""
-    task = problem.task
+    task, known = problem.task, _optimum_as_root(problem)
+    problem = replace(problem, root=known and known.policy)
     try:
         rest = solve(problem, task.reference)
     except NoRoute:
-        if (known := _optimum_as_root(task, problem.estimator, problem.size)) is None:
+        if known is None:
             raise
         return (
             known,
@@ -176,20 +178,29 @@ def _reward_span(task: Task) -> float:
     return max(float(np.ptp(task.outcomes)), float(along), 1e-6)
 
 
-def _optimum_as_root(task: Task, estimator: Estimator, size: int) -> Rest | None:
+def _optimum_as_root(problem: Problem) -> Rest | None:
     """With k1 in the reward all responses earn β·log Z at π*: an advantage that is 0 on ties rests there."""
+    task, estimator, size = problem.task, problem.estimator, problem.size
     kl = estimator.reward_kl
     if kl is None or kl.structure.exponential or task.chances is not None or not task.reference.tabular:
         return None
-    if estimator.dynamic or estimator.entropy_bonus:
+    if kl.beta < SMALLEST_BETA or estimator.advantage.structure.linear:
+        return None
+    # A reply's luck outlasts π*, and only the totals tie there, not the rewards still to come.
+    simple = estimator.simplified(task)
+    of_totals = simple.advantage.structure.classes and not simple.structure.opaque
+    if estimator.dynamic or estimator.entropy_bonus or not (of_totals and task.optimum_is_tilted):
         return None
     best = optimal_policy(task, kl.beta)
     earned = metrics.expected_reward(task, best) - kl.beta * metrics.kl_to_ref(task, best)
     tied = replace(
         task, outcomes=np.broadcast_to(earned[:, None, None], task.outcomes.shape), edge_rewards=None
     )
-    with np.errstate(all="ignore"):
-        residual = pull(Problem(tied, replace(estimator, kl=None), size), best).residual
+    try:
+        with np.errstate(all="ignore"):
+            residual = pull(Problem(tied, replace(estimator, kl=None), size), best).residual
+    except NoRoute:
+        return None
     return (
         Rest(best, residual, residual < 1e-9, np.zeros(len(earned), dtype=bool))
         if (residual < 1e-9).all()
@@ -230,15 +241,17 @@ def _rows(
         )
         if row.kl_to_optimal is not None and row.kl_to_optimal < 1e-13:
             row = replace(row, nearest_beta=row.beta, kl_to_nearest=row.kl_to_optimal)
+        elif each and task.hidden_prompt:
+            pass  # π* is the best on average, so one prompt's reward does not rise as β falls.
         elif row.converged and (nearest := _nearest_beta(task, rest.policy, weights)) is not None:
             distance = float(weights @ metrics.kl_to_optimal(task, rest.policy, max(nearest, SMALLEST_BETA)))
             row = replace(row, nearest_beta=nearest, kl_to_nearest=distance)
         several = any(roots[index] for index in np.flatnonzero(used))
-        rows.append(replace(row, note=_note(row, several, caveat)))
+        rows.append(replace(row, note=_note(row, several, caveat, each and task.hidden_prompt)))
     return rows
 
 
-def _note(row: FixedPoint, several: bool, caveat: str | None) -> str | None:
+def _note(row: FixedPoint, several: bool, caveat: str | None, hidden: bool) -> str | None:
     notes = [caveat] if caveat else []
     if row.boundary:
         notes.append(
@@ -247,7 +260,7 @@ def _note(row: FixedPoint, several: bool, caveat: str | None) -> str | None:
         )
     elif not row.converged:
         notes.append("the solver did not converge: these are the figures of where it stopped")
-    elif row.nearest_beta is None:
+    elif row.nearest_beta is None and not hidden:
         notes.append("it earns no more than the reference, so no finite β is nearest")
     if row.kl_to_optimal is None:
         notes.append("π* is not defined at β = 0")

@@ -60,10 +60,6 @@ def by_position(
     return _summed(_by_row(setting, find_estimator(estimator), group_size)[0], setting, turns)
 
 
-def positions_in(setting: Setting, chosen: Estimator, size: int) -> Positions:
-    return _summed(_by_row(setting, chosen, size)[0], setting, turns=False)
-
-
 def views(setting: Setting, estimator: Estimator, size: int) -> list[dict[str, dict[str, list[float]]]]:
     """A row's `positions` and, on a task with turns, its `turns`: for each prompt, and then for all."""
     task, (figures, mean) = setting.task, _by_row(setting, estimator, size)

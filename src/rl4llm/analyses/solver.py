@@ -25,6 +25,7 @@ from rl4llm.exact.group.linear import Linear
 from rl4llm.exact.group.weighing import Weighing, seconds_per_group
 from rl4llm.exact.response.base import Setting
 from rl4llm.exact.results import NoRoute
+from rl4llm.metrics import kl as kl_between
 
 FIRST_STEPS, NEWTON_STEPS, LAST_STEPS = 200, 20, 2000
 _INNER_STEPS = 60
@@ -32,6 +33,8 @@ _NEWTON_PULLS = NEWTON_STEPS * _INNER_STEPS
 # Both are fractions of the size of the weights.
 TOLERANCE = 1e-12
 CONVERGED = 1e-9
+# Within this many nats of a known root, the update has come to it.
+_ARRIVED = 1e-5
 # What users' code is forecast to take for one step.
 MAX_STEP_SECONDS = 5
 
@@ -93,11 +96,12 @@ class Restraint(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Problem:
-    """An estimator's expected update on a task."""
+    """An estimator's expected update on a task, and a `root` of it if one is known beforehand."""
 
     task: Task
     estimator: Estimator
     size: int
+    root: Policy | None = None
 
     @property
     def hidden(self) -> bool:
@@ -263,6 +267,10 @@ def _follow(problem: Problem, policy: Policy, steps: int) -> Rest:
                 room = 0.5 + 0.5 * (-now.logprobs - 20).clip(0)
                 rate = np.where(done, rate, np.minimum(rate, 1 / (np.abs(step) / room).max((1, 2))))
             moved = policy.params + rate[:, None, None] * step
+            if problem.root is not None:
+                # A normaliser grows steep beside a root where all rewards tie, so the last of the way is slow.
+                there = kl_between(problem.task, policy.with_params(moved), problem.root) < _ARRIVED
+                moved[there] = problem.root.params[there]
             now = pull(problem, policy.with_params(moved))
             # A copy whose weights overflow stays where they last were finite.
             overflowed = ~np.isfinite(now.residual) & ~stuck

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from rl4llm.core.arrays import Array, divide
+from rl4llm.core.arrays import Array
 from rl4llm.core.policy import Policies, Policy
 from rl4llm.core.task import Task
 from rl4llm.errors import TooLargeError, unknown, whole
@@ -27,8 +27,8 @@ from rl4llm.exact.response.base import Responses, Setting
 from rl4llm.exact.response.graph import Graph
 from rl4llm.exact.response.listed import Listed
 from rl4llm.exact.response.tallied import Tallied
-from rl4llm.exact.results import Errors, Moments, NoRoute, OnlyTheMean, Random, TooMany, Unfactored
-from rl4llm.exact.rounding import of_a_sum, sizes_in
+from rl4llm.exact.results import Moments, NoRoute, OnlyTheMean, Random, TooMany, Unfactored
+from rl4llm.exact.rounding import errors_of
 
 Route: TypeAlias = Linear | ClassSums | TurnSums
 ROUTES = ("auto", "exact", "listed", "all-groups", "sampled")
@@ -94,7 +94,7 @@ def measure(
             if isinstance(reason, OnlyTheMean):
                 result = with_known_mean(result, reason.route.mean())
                 single = size * (result.variance + result.signal)
-                result = replace(result, rounding=partial(_errors, reason.route, single))
+                result = replace(result, rounding=partial(errors_of, reason.route, single, False))
     return replace(
         result,
         clipped=result.clipped if _can_clip(bound) else None,
@@ -205,24 +205,8 @@ def _exact(setting: Setting, bound: Bound, size: int, wanted: str) -> Moments:
         f"{route.name}, listed" if listed else route.name,
         clipped=route.clipped() if _can_clip(bound) else None,
         kept=route.kept,
-        rounding=partial(_errors, route, spread.single[:, 0]),
+        rounding=partial(errors_of, route, spread.single[:, 0], isinstance(route, Linear)),
     )
-
-
-def _errors(route: Route | Weighing, single: Array, closely: bool) -> Errors:
-    """`single` is E‖w·s‖², whose root is a rough bound on E‖w·s‖."""
-    responses, estimator = route.responses, route.responses.estimator
-    sizes, root = sizes_in(responses.setting), np.sqrt(single)
-    summing = of_a_sum(responses.task, estimator.structure.precision)
-    in_reward, elsewhere = sizes.of_weights(responses.bound)
-    stray: Array | float = 0.0
-    if np.any(in_reward) or np.any(elsewhere):
-        stray = (in_reward + elsewhere) * sizes.share(responses.bound) * sizes.score
-    if np.any(in_reward) and not isinstance(route, Linear):
-        # A normaliser magnifies the rewards' error as it does their spread.
-        stray = stray + root * divide(in_reward, np.sqrt(responses.reward_moments()[1]))
-    size = np.minimum(route.magnitude(), root) if closely else root
-    return Errors(summing * size + stray, summing * single + stray * (2 * root + stray) / route.size)
 
 
 def sample_blocks(bound: Bound, size: int, samples: int | None) -> Array:

@@ -223,6 +223,8 @@ def _without_cost(truth: Truth, moments: Moments) -> Figures:
             replicas = [truth.compare(estimate) for estimate in draws.jackknife()]
             root = np.sqrt(len(replicas) - 1)
             errors = {name: root * np.std([each[name] for each in replicas], axis=0) for name in replicas[0]}
+            if moments.exact_mean:
+                errors = {name: errors[name] for name in ("variance", "snr", "useful_snr")}
             for name, blocks in (("clipped", draws.clipped), ("kept", draws.kept / draws.drawn[:, None])):
                 if name in values:
                     errors[name] = np.std([truth.pooled(block, 1) for block in blocks], axis=0) / root

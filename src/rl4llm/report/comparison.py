@@ -28,7 +28,9 @@ COLUMNS = " The prompt columns give it for each prompt, with its mean reward r."
 def describe(task: Task) -> str:
     language = task.language
     length = f"{'up to ' * (language.eos is not None)}{language.length:,} token{'s' * (language.length > 1)}"
-    parts = [f"{task.n_prompts} prompt{'s' * (task.n_prompts > 1)}", length]
+    if task.n_turns > 1:
+        length = f"up to {task.n_turns:,} turns"
+    parts = [f"{task.n_prompts} {'hidden ' * task.hidden_prompt}prompt{'s' * (task.n_prompts > 1)}", length]
     if task.unshifted is not None:
         parts.append(f"final rewards {task.outcomes.min():g} to {task.outcomes.max():g}")
     if held := np.flatnonzero(task.prompt_weights == 0).tolist():
@@ -61,7 +63,7 @@ def noise(values: Mapping[str, Any]) -> tuple[float | None, float | None]:
     scale, variance, errors = values["scale"], values["variance"], values.get("stderr")
     if not scale or variance is None or abs(scale) < 1e-150:
         return None, None
-    error = errors and (errors["variance"] + 2 * variance * errors["scale"] / abs(scale)) / scale**2
+    error = errors and (errors["variance"] + 2 * variance * errors.get("scale", 0) / abs(scale)) / scale**2
     return variance / scale**2, error or None
 
 
@@ -100,7 +102,8 @@ def summary(comparison: Comparison) -> Table:
             (
                 cell.overall.estimator,
                 [row.to_dict() for row in rows],
-                ("exact" if cell.overall.exact else "sampled") + _in(cell.overall.precision),
+                ("exact" if cell.overall.exact else "exact mean" if cell.overall.exact_mean else "sampled")
+                + _in(cell.overall.precision),
             )
         ]
         if cell.overall.sampled:
@@ -156,13 +159,17 @@ def details(comparison: Comparison) -> Table:
 
 
 def positions(rows: Sequence[Row]) -> Table:
-    """Each figure by position, summed into a few spans on a long task."""
-    length = len((rows[0].positions or {})["signal"])
+    """Each figure by position, or by turn on a task with turns; summed into a few spans on a long task."""
+    unit = "turn" if all(row.turns for row in rows) else "token"
+    views = [(row.turns if unit == "turn" else row.positions) or {} for row in rows]
+    length = len(views[0]["signal"])
     spans = np.array_split(np.arange(length), min(length, MAX_POSITION_COLUMNS))
-    header = [f"token {span[0] + 1}" if len(span) == 1 else f"{span[0] + 1}-{span[-1] + 1}" for span in spans]
+    header = [
+        f"{unit} {span[0] + 1}" if len(span) == 1 else f"{span[0] + 1}-{span[-1] + 1}" for span in spans
+    ]
     lines = []
-    for row in rows:
-        for index, (name, values) in enumerate((row.positions or {}).items()):
+    for row, view in zip(rows, views, strict=True):
+        for index, (name, values) in enumerate(view.items()):
             sums = [np.sum(values[span[0] : span[-1] + 1]) for span in spans] + [np.sum(values)]
             subject = ["", ""] if index else [row.estimator, str(row.group_size)]
             lines.append([*subject, name, *(figure(each if np.isfinite(each) else None) for each in sums)])
@@ -196,7 +203,8 @@ def as_json(comparison: Comparison) -> str:
 
 def flat_rows(comparison: Comparison) -> list[dict[str, Any]]:
     return [
-        {key: value for key, value in row.to_dict().items() if key != "positions"} for row in comparison.rows
+        {key: value for key, value in row.to_dict().items() if key not in ("positions", "turns")}
+        for row in comparison.rows
     ]
 
 

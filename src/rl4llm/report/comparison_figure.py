@@ -93,26 +93,32 @@ def _scale_axis(axis: Any, name: str, values: Sequence[float | None]) -> None:
 
 
 def position_figure(rows: Sequence[Row]) -> Figure:
-    """Signal, variance and the variance's split along the response."""
+    """Signal, variance and the variance's split along the response, or by turn on a task with turns."""
+    by_turn = all(row.turns for row in rows)
+    part = "environment" if by_turn else "choice"
+    parts = ["choice", *["environment"] * by_turn, "follow"]
     sized = len({row.group_size for row in rows}) > 1
     names = [row.estimator + f" (G = {row.group_size})" * sized for row in rows]
     looks = style.looks(names)
     with style.canvas(1, 3, size=(11.5, 3.6 + 0.2 * -(-len(rows) // 4))) as (figure, axes):
         for name, row in zip(names, rows, strict=True):
-            series = {key: np.array(values) for key, values in (row.positions or {}).items()}
+            series = {
+                key: np.array(values)
+                for key, values in ((row.turns if by_turn else row.positions) or {}).items()
+            }
             tokens = np.arange(1, len(series["signal"]) + 1)
             look = looks[name] | ({"marker": ""} if len(tokens) > 32 else {})
             with np.errstate(all="ignore"):
                 squared = np.float64(row.scale or np.nan) ** 2
-                share = series["choice"] / (series["choice"] + series["follow"])
+                share = series[part] / sum(series[each] for each in parts)
                 for axis, values in zip(
                     axes, (series["signal"] / squared, series["variance"] / squared, share), strict=True
                 ):
                     axis.plot(tokens, values, **look)
         for axis, label in zip(
-            axes, ("signal/scale²", "variance/scale²", "choice/(choice + follow)"), strict=True
+            axes, ("signal/scale²", "variance/scale²", f"{part}/({' + '.join(parts)})"), strict=True
         ):
-            axis.set(xlabel="token position", ylabel=label, ylim=(0, None))
+            axis.set(xlabel="turn" if by_turn else "token position", ylabel=label, ylim=(0, None))
             axis.locator_params(axis="x", integer=True)
         figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
     return figure

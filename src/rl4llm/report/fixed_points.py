@@ -91,7 +91,7 @@ def _verdict(row: FixedPoint, found: FixedPoints) -> str | None:
     ]
     if all(value is not None and value < SAME for value in each):
         return f"{distance}, but only because it rescales β for each prompt"
-    if not found.task.reference.tabular:
+    if not found.task.expresses_optimum:
         return f"{distance}, which these shared parameters may be unable to express"
     if row.kl_to_nearest is None:
         return distance

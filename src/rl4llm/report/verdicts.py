@@ -70,7 +70,7 @@ def _bias(cell: Cell) -> str:
         return f"moves along the true gradient at {scale} of its size, in a direction too noisy to judge"
     astray = [pair for pair in aimed if not _equals(pair[1], "cosine", 1)]
     weighting = _weighting(rows)
-    within = "" if cell.overall.exact else " within sampling error"
+    within = "" if cell.overall.exact or cell.overall.exact_mean else " within sampling error"
     if astray:
         cosine, row = min(astray, key=lambda pair: pair[0])
         how = "against" if cosine < 0 else "slightly off" if cosine > 0.99 else "away from"
@@ -154,7 +154,8 @@ def notes(comparison: Comparison) -> list[str]:
         row = cell.overall
         if not row.exact:
             found.append(
-                f"{row.estimator} is sampled from {row.samples:,} groups per prompt (± is one standard "
+                f"{row.estimator}{' has an exact mean, but its variance' if row.exact_mean else ''} "
+                f"is sampled from {row.samples:,} groups per prompt (± is one standard "
                 f"error): {row.why_sampled}."
             )
         if kept := [each.kept for each in cell.prompts if each.kept]:
