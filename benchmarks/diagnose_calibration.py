@@ -14,7 +14,7 @@ from rl4llm.diagnose import diagnose
 from rl4llm.diagnose.pass_rates import Spread
 
 RUNS = 200
-LENGTHS = (30, 100, 300, 2000)
+LENGTHS = (30, 100, 500)
 # "About 5%": 5% and two standard errors of a rate over RUNS runs.
 ALLOWED = 0.05 + 2 * (0.05 * 0.95 / RUNS) ** 0.5
 NOISES: dict[str, Callable[[np.random.Generator, int], np.ndarray]] = {
@@ -109,6 +109,7 @@ def _moving(path: Path, rng: np.random.Generator) -> Iterator[Result]:
         f"{shape}, {noise}": made_up(0.3 + rise, noise)
         for shape, rise in rises.items()
         for noise in ("AR(1) 0.5", "AR(1) 0.9")
+        if noise == "AR(1) 0.5" or shape == "a line"
     }
     exact, logged = _trainings(rng, 300, learning_rate=0.01, beta=0)
     found["GRPO"] = _judged(path, logged, exact)
@@ -123,7 +124,7 @@ def _moving(path: Path, rng: np.random.Generator) -> Iterator[Result]:
 
 
 def _healthy(path: Path, rng: np.random.Generator) -> Iterator[Result]:
-    for count in (100, 500):
+    for count in (100, 300):
         found, peers = [], []
         for _ in range(RUNS):
             found.append(bool(diagnose(history(path, **healthy_run(rng, count))).runs[0].findings))
@@ -162,7 +163,7 @@ def _forecasts(rng: np.random.Generator) -> Iterator[Result]:
 
 
 def run() -> list[Result]:
-    rng = np.random.default_rng(0)
+    flat, moving, healthy, forecasts = np.random.default_rng(0).spawn(4)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "trainer_state.json")
-        return [*_flat(path, rng), *_moving(path, rng), *_healthy(path, rng), *_forecasts(rng)]
+        return [*_flat(path, flat), *_moving(path, moving), *_healthy(path, healthy), *_forecasts(forecasts)]

@@ -104,7 +104,7 @@ def _chance(values: Array, fall: Fall, together: list[Fall]) -> float:
     basis = np.column_stack([trend, decline, shares, np.eye(len(means))[:, skipped]])
     if basis.shape[1] > len(means) - 5:
         return 1.0
-    error = error_of(np.add.reduceat(contrast, edges[:-1]), means, basis, _SLOWEST)
+    error = error_of(np.add.reduceat(contrast, edges[:-1]), means, basis, len(near), _SLOWEST)
     around = near[(time >= fall.reference) & ~fallen.any(0)]
     places = len(values) / min(width, before)
     by_size = error.tail(float(contrast @ near)) * np.log(len(values))

@@ -23,11 +23,11 @@ BINS = 100
 # (prior, s, the φ's that share that prior)
 _GRID = (
     (0.20, 0.0, (0.0,)),
-    (0.05, 0.25, (0.6, 0.9, 0.97)),
-    (0.05, 0.55, (0.6, 0.9, 0.97)),
+    (0.06, 0.25, (0.6, 0.9, 0.97)),
+    (0.08, 0.55, (0.6, 0.9, 0.97)),
     (0.08, 0.85, (0.6, 0.9, 0.97)),
-    (0.17, 1.0, (0.25, 0.5, 0.7, 0.82)),
-    (0.45, 1.0, (0.9, 0.95, 0.98, 0.995)),
+    (0.20, 1.0, (0.25, 0.5, 0.7, 0.82)),
+    (0.38, 1.0, (0.9, 0.95, 0.98, 0.995)),
 )
 
 
@@ -72,13 +72,14 @@ def trend_basis(count: int) -> Array:
     return np.stack(shapes, 1)
 
 
-def error_of(contrast: Array, values: Array, basis: Array, slowest: float = 1.0) -> Error:
+def error_of(contrast: Array, values: Array, basis: Array, steps: int, slowest: float = 1.0) -> Error:
     """The error of `contrast @ values`, from what `basis` leaves unexplained.
 
     Args:
         contrast: (bin,) weights.
         values: (bin,).
         basis: (bin, shape). A column that is 1 in one bin keeps that bin from informing the noise.
+        steps: how many values the bins hold in all.
         slowest: the largest φ to allow for.
     """
     count = len(values)
@@ -89,7 +90,9 @@ def error_of(contrast: Array, values: Array, basis: Array, slowest: float = 1.0)
     unit = np.abs(rest).max()
     if unit <= 1e-12 * np.abs(values).max():
         return Error(np.zeros(1), np.ones(1), freedom, np.inf)
-    priors, correlations, whiteners = _noise_models(count, slowest)
+    priors, wandering, correlations, whiteners = _noise_models(count, slowest)
+    # Noise that is nearly a random walk over single steps is common. Over bins of many steps it is rare.
+    priors = np.where(wandering, priors * (count / steps) ** 2, priors)
     whitened = whiteners @ np.column_stack([trend, rest / unit])
     diagonal = np.diagonal(np.linalg.cholesky(whitened.mT @ whitened), axis1=1, axis2=2)
     squares = diagonal[:, -1] ** 2
@@ -102,11 +105,12 @@ def error_of(contrast: Array, values: Array, basis: Array, slowest: float = 1.0)
 
 
 @lru_cache(maxsize=8)
-def _noise_models(count: int, slowest: float) -> tuple[Array, Array, Array]:
-    """For each model on the grid: its prior, its correlation matrix, and the inverse of that's root."""
+def _noise_models(count: int, slowest: float) -> tuple[Array, Array, Array, Array]:
+    """For each model on the grid: its prior, whether it wanders, its correlations, and their inverse root."""
     lags = np.abs(np.subtract.outer(np.arange(count), np.arange(count)))
     grid = [(prior / len(decays), share, decay) for prior, share, decays in _GRID for decay in decays]
     grid = [model for model in grid if model[2] <= slowest]
     priors = np.array([prior for prior, _, _ in grid])
     correlations = np.array([share * decay**lags + (1 - share) * np.eye(count) for _, share, decay in grid])
-    return priors, correlations, np.linalg.inv(np.linalg.cholesky(correlations))
+    wandering = np.array([share == 1 and decay >= 0.9 for _, share, decay in grid])
+    return priors, wandering, correlations, np.linalg.inv(np.linalg.cholesky(correlations))

@@ -42,14 +42,16 @@ def change(values: Array) -> Change:
     means, edges = binned(values)
     bins = _fifth(len(means))
     early, late = _mean_of(edges, 0, bins), _mean_of(edges, len(means) - bins, len(means))
-    return Change(float(early @ means), float(late @ means), int(edges[bins]), _error(late - early, means))
+    return Change(
+        float(early @ means), float(late @ means), int(edges[bins]), _error(late - early, means, len(values))
+    )
 
 
 def final_level(values: Array) -> tuple[float, Error]:
     """The mean of the last fifth, and its error."""
     means, edges = binned(values)
     late = _mean_of(edges, len(means) - _fifth(len(means)), len(means))
-    return float(late @ means), _error(late, means)
+    return float(late @ means), _error(late, means, len(values))
 
 
 def ramp(values: Array) -> Ramp:
@@ -71,10 +73,10 @@ def _mean_of(edges: Array, start: int, stop: int) -> Array:
     return sizes / sizes.sum()
 
 
-def _error(contrast: Array, means: Array) -> Error:
+def _error(contrast: Array, means: Array, steps: int) -> Error:
     """A smooth trend leaves a jump or a fall in the noise, so up to three are added where they are plain."""
     basis = trend_basis(len(means))
-    error = error_of(contrast, means, basis)
+    error = error_of(contrast, means, basis, steps)
     shapes = _ramps(len(means))[1]
     lengths = np.einsum("ij,ij->i", shapes, shapes)
     for _ in range(min(3, len(means) // 8)):
@@ -83,7 +85,7 @@ def _error(contrast: Array, means: Array) -> Error:
         novelty = lengths - ((shapes @ trend) ** 2).sum(1)
         best = np.argmax((shapes @ rest) ** 2 / np.maximum(novelty, 1e-6))
         basis = np.column_stack([basis, shapes[best]])
-        richer = error_of(contrast, means, basis)
+        richer = error_of(contrast, means, basis, steps)
         if richer.fit > error.fit + _SHAPE_PRICE * (basis.shape[1] - len(means) + error.freedom):
             error = richer
     return error
