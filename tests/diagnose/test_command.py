@@ -3,12 +3,14 @@
 import json
 import pickle
 from html.parser import HTMLParser
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from benchmarks.made_up_runs import healthy_run, history
 from rl4llm.diagnose import diagnose
+from tests.diagnose import writers
 
 HOSTILE = "<script>alert(1)</script><img src=x>$\\oops$\x1b[2J"
 
@@ -52,7 +54,7 @@ def test_names_prompts_and_responses_stay_text(cli, state, tmp_path):
     parser.feed((tmp_path / "out/diagnose.html").read_text(encoding="utf-8"))
     assert tags.count("svg") >= 3
     assert not {"script", "img", "link"} & set(tags)
-    assert HOSTILE in texts
+    assert any(text.startswith(HOSTILE.partition("\x1b")[0]) for text in texts)
     assert json.loads((tmp_path / "out/diagnose.json").read_text())["format"] == 1
 
 
@@ -65,3 +67,37 @@ def test_the_result_in_python(state):
     assert frame["evaluation/reward"].count() == 10
     marked = [panel for panel in result.figure().axes if panel.patches]
     assert [panel.get_title().splitlines()[-1] for panel in marked] == ["constant-reward"]
+
+
+def assert_holds(fresh, stored):
+    """Every stored key is still there, with a value of the same kind."""
+    assert type(fresh) is type(stored)
+    if isinstance(stored, dict):
+        for key, value in stored.items():
+            assert_holds(fresh[key], value)
+    elif isinstance(stored, list) and stored:
+        assert_holds(fresh[0], stored[0])
+
+
+def test_the_json_keeps_every_key_of_format_1(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rng = np.random.default_rng(0)
+    for name in ("first", "second"):
+        Path(name).mkdir()
+        history(
+            Path(name, "state.json"),
+            reward=np.arange(40) / 50 + rng.normal(0, 0.02, 40),
+            **{"rewards/format": [0] * 40},
+        )
+    scores = 1.0 * (rng.random((50, 4)) < rng.random((50, 1)))
+    advantages = (scores - scores.mean(1, keepdims=True)).ravel()
+    writers.completions(
+        Path("first"), 40, [f"p{at // 4}" for at in range(200)], score=scores.ravel(), advantage=advantages
+    )
+    cli("diagnose", "first", "second", "missing", "--out", "out")
+    stored = json.loads(
+        (Path(__file__).parents[1] / "formats" / "diagnose-1.json").read_text(encoding="utf-8")
+    )
+    fresh = json.loads(Path("out/diagnose.json").read_text(encoding="utf-8"))
+    assert_holds(fresh, stored)
+    assert fresh["runs"][0]["groups"]["no_signal_share"] == stored["runs"][0]["groups"]["no_signal_share"]

@@ -125,6 +125,7 @@ def test_lines_without_a_bar_are_numbered_and_nothing_is_evaluated(tmp_path):
     [
         "step,reward,completion_length\n1,0.5,1200\n2,,\n3,0.25,1300.5\n",
         "Step\tTraining Loss\treward\tcompletions / mean_length\n1\t0.0\t0.5\t1200\n3\t0.0\t0.25\t1300.5\n",
+        "Step,Reward,Completion Length\n1,9,9\n1,0.5,1200\n3,0.25,1300.5",
         "sep=;\nMy run\n\nStep;Reward;Completion_Length\n1;0,5;1.200\n\n3;0,25;1.300,5\n;;\n",
         'step,reward,completion_length\n3,"0,25","1300,5"\n1,"0,5",1200\n',
         'step\treward\tcompletion_length\n1\t50%\t1,200\n2\tN/A\t\n3\t0.25\t"1,300.5"',
@@ -172,6 +173,14 @@ def test_an_ambiguous_or_unknown_file_gets_its_cause(text, cause, tmp_path):
     (tmp_path / "a.csv").write_text(text)
     with pytest.raises(UsageError, match=cause):
         diagnose(tmp_path / "a.csv")
+
+
+def test_a_csv_of_completions_with_line_breaks_and_a_damaged_cell(tmp_path):
+    rows = [f'1,p{at // 2},"a, ""b""\nc",{cell},text' for at, cell in enumerate(["#REF!", 1, 0, 1, 1, 1])]
+    (tmp_path / "a.csv").write_text("\n".join(["step,prompt,completion,score,extra", *rows]))
+    run = diagnose(tmp_path / "a.csv").runs[0]
+    assert (run.groups.count, run.reward.end) == (3, 0.8)
+    assert run.notes == ("'#REF!' in line 3 of a.csv is not a number, and is left out.",)
 
 
 def test_a_chart_of_two_runs_gives_two(tmp_path):

@@ -77,7 +77,7 @@ def test_probe_agrees_with_the_exact_engine(tmp_path, name, kind, settings):
     assert abs(m.grad_variance - variance) < 3 * m.grad_variance_stderr < 0.2 * variance
     assert abs(m.grad_squared_mean - squared_mean) < 3 * m.grad_squared_mean_stderr < 0.5 * squared_mean
     within = exact.variance.mean()
-    # Dividing by the group's spread ties its halves together, which moves up to 40% of ‖μ(x)‖² within.
-    slack = 0.4 * squared_means.mean() if name not in ("rloo", "dr-grpo") else 0
+    # Dividing by the group's spread ties its halves together, which moves about 20% of ‖μ(x)‖² within.
+    slack = 0.25 * squared_means.mean() if name not in ("rloo", "dr-grpo") else 0
     error = 3 * m.grad_variance_within_stderr
     assert -error < m.grad_variance_within - within < error + slack < within

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from rl4llm.cli.options import Json
+from rl4llm.cli.options import Json, announce
 from rl4llm.core.disk import output_folder
 from rl4llm.diagnose import diagnose
 from rl4llm.errors import UsageError
@@ -43,10 +43,10 @@ def plot(
     path = save(drawn.figure, output_folder(target.parent) / target.name)
     if json:
         print(to_json(figure=str(path), **drawn.data))
-        return
-    for line in drawn.summary:
-        say(printable(line))
-    say(f"Wrote {path}")
+    else:
+        for line in drawn.summary:
+            say(printable(line))
+    announce([path])
 
 
 def _draw(source: Path, given: str) -> RunPlot:

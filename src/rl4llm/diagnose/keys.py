@@ -21,7 +21,7 @@ NAMES = {
     "entropy": ("entropy", "actor/entropy", "actor/entropy_loss", "policy/entropy_avg", "probe/entropy"),
     "kl": ("kl", "actor/kl_loss", "actor/reward_kl_penalty", "critic/kl"),
     "grad_norm": ("grad_norm", "actor/grad_norm"),
-    "loss": ("loss", "actor/pg_loss", "policy_loss", "training loss"),
+    "loss": ("loss", "actor/pg_loss", "policy_loss", "training_loss"),
     "grad_variance": ("probe/grad_variance",),
 }
 STEP_NAMES = (
@@ -44,7 +44,7 @@ def meaning(key: str) -> tuple[str, int] | None:
     """Our name for a logged key and the key's rank among its synonyms, or None for one that is not used."""
     # A notebook's table of a TRL run writes "rewards / format / mean".
     key = re.sub("^train/", "", key.strip().replace(" / ", "/"), flags=re.I)
-    if known := _KNOWN.get(key.lower()):
+    if known := _KNOWN.get(key.lower().replace(" ", "_")):
         return known
     if (part := _PART.fullmatch(key)) and part[1] not in _PREFERENCE:
         prefix = {"mean": PART, "std": PART_STD}.get((part[2] or "mean").lower())

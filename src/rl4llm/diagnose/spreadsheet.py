@@ -3,7 +3,7 @@
 import csv
 import re
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import islice, tee
 from pathlib import Path
 
 from rl4llm.diagnose.readers import open_text
@@ -23,17 +23,18 @@ def whole_rows(path: Path, separator: str, skipped: int, log: RunLog) -> Iterato
     csv.field_size_limit(2**30)
     width = 0
     with open_text(path) as file:
-        last = ""
-        lines = (last := line for line in islice(file, skipped, None))
+        lines, raw = tee(islice(file, skipped, None))
+        read = 0
         reader = csv.reader(lines, delimiter=separator, skipinitialspace=separator != "\t")
         for row in reader:
             line, width = skipped + reader.line_num, width or len(row)
+            text, read = "".join(islice(raw, reader.line_num - read)), reader.line_num
             if any(cell.strip() for cell in row[width:]):
                 raise UsageError(
                     f"line {line} of {path.name} has {len(row)} cells under {width} titles: "
                     f"put quotes around each cell that holds a {separator!r}"
                 )
-            if not last.endswith("\n") and (len(row) < width or last.count('"') % 2):
+            if not text.endswith("\n") and (len(row) < width or text.count('"') % 2):
                 log.note(f"{path.name} is cut off in line {line}, which is left out.")
             elif any(cell.strip() for cell in row):
                 yield line, row + [""] * (width - len(row))

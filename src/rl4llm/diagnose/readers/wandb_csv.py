@@ -82,7 +82,10 @@ def _figures(
             step = step_of({keys[at][1]: numbers.read(line, row[at], log) for at in own})
             values = {keys[at][1]: numbers.read(line, row[at], log) for at in figures if keys[at][0] == run}
             if step is not None:
+                earlier = log.figures.get("reward", {}).get(step)
                 log.put(step, values)
+                if earlier is not None and earlier != log.figures["reward"].get(step):
+                    log.note(f"{path.name} gives some steps several rewards, and the last counts.")
         _drop_placeholders(log)
         yield log
 
@@ -115,9 +118,16 @@ def _completions(path: Path, separator: str, skipped: int, log: RunLog) -> RunLo
 
     cells = ((line, row[key]) for line, row in table() for key in row.keys() - _TEXTS)
     numbers, unnoted = Numbers(path, separator, cells), RunLog()
+    # A column of text is the user's own, but text among numbers is a damaged reward.
+    numeric = {
+        key
+        for line, row in islice(table(), 100)
+        for key in row.keys() - _TEXTS
+        if numbers.read(line, row[key], unnoted) is not None
+    }
     rows = (
         {
-            key: cell if key in _TEXTS else numbers.read(line, cell, unnoted)
+            key: cell if key in _TEXTS else numbers.read(line, cell, log if key in numeric else unnoted)
             for key, cell in row.items()
             if key
         }

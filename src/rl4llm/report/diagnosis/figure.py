@@ -96,7 +96,7 @@ def _title(name: str) -> str:
     title = TITLES.get(name) or printable(name).replace("rewards/", "reward: ", 1).replace(
         "evaluation/", "evaluation: ", 1
     )
-    return literal("\n".join(textwrap.wrap(title[:76], 40)))
+    return "\n".join(map(literal, textwrap.wrap(title[:76], 40)))
 
 
 def _draw(panel: Any, curve: Curve, colour: str, label: str | None = None) -> None:
