@@ -11,7 +11,7 @@ from rl4llm.core.rollouts import listing
 from rl4llm.exact.response import shared
 
 ESTIMATORS = [
-    "reinforce", "optimal-baseline", "rloo", "grpo", "dapo", "reward-to-go", "exact-advantage",
+    "reinforce", "parameter-optimal-baseline", "rloo", "grpo", "dapo", "reward-to-go", "exact-advantage",
     "gae(lam=0.7,noise=0.2)", "rloo(kl=k1-reward)", "gae(lam=0.5,kl=k1-reward)", "rloo(kl=k3-loss)",
     "grpo(kl=k3-ratio-loss)", "rloo(kl=k3-sequence-loss)", "rloo(kl=full-loss)",
     "rloo(kl=k1-reward,entropy_bonus=0.3,aggregation=response-mean)", "rloo(ratio=sequence)",
@@ -65,12 +65,12 @@ def test_the_optimal_baseline_weighs_by_the_score_in_the_parameters(kind):
     best = (weights * every.rewards).sum(1) / weights.sum(1)
     variance = {
         name: rl4llm.moments(task, name, at=policy).variance
-        for name in ("optimal-baseline", "logit-optimal-baseline")
+        for name in ("parameter-optimal-baseline", "optimal-baseline")
     }
     for x, constant in enumerate(best):
         wanted = rl4llm.moments(task.shifted(-constant), "reinforce", at=policy).variance[x]
-        assert variance["optimal-baseline"][x] == pytest.approx(wanted, rel=1e-10)
-    assert (variance["optimal-baseline"] < variance["logit-optimal-baseline"]).all()
+        assert variance["parameter-optimal-baseline"][x] == pytest.approx(wanted, rel=1e-10)
+    assert (variance["parameter-optimal-baseline"] < variance["optimal-baseline"]).all()
 
 
 def test_a_nearly_certain_policy_keeps_its_digits():

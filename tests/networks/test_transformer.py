@@ -93,10 +93,10 @@ def test_every_task_keeps_its_rewards(name, short_fit):
 
 def test_unbiased_with_rewards_along_the_way(short_fit):
     task = rl4llm.make_task("steps-dense", **SMALL, network="transformer")
-    found = rl4llm.compare(["rloo", "optimal-baseline", "logit-optimal-baseline", "gae", "grpo"], task)
+    found = rl4llm.compare(["rloo", "parameter-optimal-baseline", "optimal-baseline", "gae", "grpo"], task)
     assert all(row.exact for row in found.rows)
     assert [row.cosine for row in found.rows[:-3]] == pytest.approx([1.0] * 12)
-    best = found.row("optimal-baseline", 0).variance
+    best = found.row("parameter-optimal-baseline", 0).variance
     for constant in np.linspace(0, 1, 21):
         assert best <= rl4llm.moments(task.shifted(-constant), "reinforce").variance[0]
 

@@ -113,7 +113,7 @@ class ModelPolicy(NetworkPolicy):
         """Leave the gradient of ⟨dlogits, logits⟩ in the masters' `grad`."""
         leaves = {name: each.requires_grad_() for name, each in self._cast(masters).items()}
         with self.decoder.running(gradients=True):
-            for prompt in np.flatnonzero(dlogits.any((1, 2))):
+            for prompt in np.flatnonzero(dlogits.any((1, 2))).tolist():
                 for step, pull in zip(self.decoder.steps(prompt, leaves), dlogits[prompt], strict=True):
                     if pull.any() and step.logits.requires_grad:
                         step.logits.backward(step.logits.new_tensor(pull), retain_graph=True)

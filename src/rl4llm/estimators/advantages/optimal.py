@@ -22,8 +22,8 @@ def shares_positions(task: Task, policy: Policy) -> bool:
     return bool((found[policy.rows] != positions).any())
 
 
-def optimal_in_shared(task: Task, policy: Policy) -> Array:
-    """b* for each prompt, where a response's tokens can share parameters."""
+def parameter_optimal(task: Task, policy: Policy) -> Array:
+    """b* for each prompt, with s the score in the policy's parameters."""
     language = task.language
     reach, values = passes.forward(language, policy.probs), node_values(task, policy)
     flows, along = passes.flows(language, policy, reach), task.edge_rewards
@@ -35,6 +35,8 @@ def optimal_in_shared(task: Task, policy: Policy) -> Array:
     if isinstance(policy, NetworkPolicy):
         added = _added_on_a_tree(task, policy)
         energy, paid = flows * added, earned * added
+    elif not shares_positions(task, policy):
+        energy, paid = flows * policy.score_norms, earned * policy.score_norms
     else:
         from rl4llm.core.revisits import along_scores, earlier_gradients
 
@@ -64,3 +66,6 @@ def _added_on_a_tree(task: Task, policy: NetworkPolicy) -> PerEdge:
                 2 * (scores[:, later] @ (policy.overlaps[:, later, position] @ earlier[..., None]))[..., 0]
             )
     return added
+
+
+optimal_in_shared = parameter_optimal

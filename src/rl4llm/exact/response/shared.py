@@ -80,13 +80,10 @@ def _in_order(graph: "Graph", first: "Term", second: "Term", final: Array) -> Ar
     ahead_y = [[replace(path, past=False) for path in second.paths], []]
     anywhere = np.ones(graph.setting.reach.shape)
     pairs = zip(known[first, second], [x + y for y in ahead_y for x in ahead_x], strict=False)
-    shape = weights.shape
-    return sum(
-        dots(
-            overlap, np.broadcast_to(edge_moment(graph.task, weights, weights, anywhere, final, paths), shape)
-        )
-        for overlap, paths in pairs
-    )
+    total = np.zeros(len(weights))
+    for overlap, paths in pairs:
+        total += (overlap * edge_moment(graph.task, weights, weights, anywhere, final, paths)).sum((1, 2))
+    return total
 
 
 def _overlaps(graph: "Graph", first: "Term", second: "Term", logs: PerEdge) -> list[PerEdge]:
@@ -110,7 +107,7 @@ def _overlaps(graph: "Graph", first: "Term", second: "Term", logs: PerEdge) -> l
         weights,
         amounts,
         vectors=push if first.state else None,
-        decay=x.lam if x else 1.0,
+        decay=float(x.lam) if x else 1.0,
         steps=x.steps if x else None,
         tally=y.steps if y else None,
     )
@@ -135,7 +132,7 @@ def _settled(graph: "Graph", weights: PerEdge, x: Path | None, y: Path | None) -
     y_past = past(reach * y.steps)
     if x is None:
         return [*found, y_past]
-    both = 0.0
+    both: Array | float = 0.0
     if x.past:
         x_steps, y_steps = language.per_move(x.steps), language.per_move(y.steps)
         both = past(reach * x_steps * y_steps + x_past * y_steps + y_past * x_steps)
