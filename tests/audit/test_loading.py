@@ -66,6 +66,14 @@ def test_stubs_stand_in_for_imports_and_are_forgotten(checks):
     assert not [name for name in sys.modules if name.startswith("absent_")]
 
 
+def test_a_reworded_import_error_still_names_the_module_to_stub(checks):
+    Path("a.py").write_text(
+        "try:\n    import absent_ao\nexcept ImportError:\n    raise ImportError('get it')"
+    )
+    with pytest.raises(Rl4llmError, match=r"get it.*--stub absent_ao"):
+        checks("a.py:loss")
+
+
 def test_an_import_may_make_a_log_folder_and_leaves_none(checks, tmp_path, monkeypatch):
     monkeypatch.setattr(logging.getLogger("their-trainer"), "handlers", [])
     files = {"logs.py": LOGGING, "sign.txt": "-1", "old.log": "last week"}

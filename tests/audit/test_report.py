@@ -1,6 +1,8 @@
 import pytest
 
 from rl4llm.audit import audit
+from rl4llm.audit.bench import divergences
+from rl4llm.audit.bench.declared import NEVER
 from rl4llm.audit.checks import CHECKS
 from tests.audit.zoo.load import BUGS, EXAMPLES
 
@@ -40,3 +42,8 @@ def test_a_report_shows_itself_in_a_notebook(failed):
     statuses, weights = failed.figure().axes
     assert sum(bar.get_width() for bar in statuses.patches) == len(CHECKS)
     assert weights.get_title().startswith("padding.")
+
+
+def test_the_manual_names_every_check_and_declaration():
+    manual = (EXAMPLES.parents[1] / "docs" / "audit.md").read_text(encoding="utf-8")
+    assert not [name for name in (*CHECKS, *NEVER, *divergences.NAMES[:-1]) if f"`{name}`" not in manual]

@@ -501,7 +501,7 @@ def gae_over_kept_tokens(rewards, values, mask, gamma=1.0, lam=0.9):
 
 
 def return_minus_value(logprobs, values, mask, rewards):
-    return -_masked_mean((rewards[:, None] - values) * logprobs, mask) + _masked_mean(
+    return -_masked_mean((rewards[:, None] - values).detach() * logprobs, mask) + _masked_mean(
         (rewards[:, None] - values) ** 2, mask
     )
 

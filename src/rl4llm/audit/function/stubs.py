@@ -62,6 +62,9 @@ class _Stub(ModuleType):
     def __mro_entries__(self, bases: object) -> tuple[type, ...]:
         return ()
 
+    def __get_pydantic_core_schema__(self, source: object, handler: object) -> dict[str, str]:
+        return {"type": "any"}
+
     def _only_in_an_import(self) -> None:
         # A function may import a module when it is first called, and that module's own body then runs.
         in_a_function = sys._getframe(2).f_code.co_flags & inspect.CO_OPTIMIZED
@@ -124,7 +127,9 @@ def _forget(imported: dict[str, Any]) -> None:
 
 
 def stub_hint(error: BaseException | None) -> str:
-    """What to add to the message of a failed import."""
-    if not isinstance(error, ModuleNotFoundError) or not error.name:
+    """What to add to the message of a failed import, which a package may have reworded."""
+    while error is not None and not isinstance(error, ModuleNotFoundError):
+        error = error.__cause__ or error.__context__
+    if error is None or not error.name:
         return ""
     return f". Install it, or pass --stub {error.name} if the loss never calls it"
