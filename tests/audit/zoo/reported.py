@@ -362,3 +362,22 @@ def early_return_fixed(logprobs, advantages, mask):
     from torch.distributed.nn.functional import all_reduce
 
     return -all_reduce((advantages[:, None] * logprobs * mask).sum()) / all_reduce(mask.sum())
+
+
+def _whitened_along_the_row(x, mask, ddof):
+    centred = (x - masked_mean(x, mask, 1)[:, None]) * mask
+    return (
+        centred
+        / (centred.square().sum(1, True) / (mask.sum(1, True) - ddof).clamp(min=1 - ddof) + 1e-8).sqrt()
+    )
+
+
+@caught_by("non-finite.drawn-batches", "warn")
+def deviation_of_one_token(logprobs, entropies, advantages, mask):
+    shape = 1 + 0.1 * _whitened_along_the_row(entropies.detach(), mask, ddof=1)
+    return -masked_mean(advantages[:, None] * shape * logprobs, mask)
+
+
+def deviation_of_one_token_fixed(logprobs, entropies, advantages, mask):
+    shape = 1 + 0.1 * _whitened_along_the_row(entropies.detach(), mask, ddof=0)
+    return -masked_mean(advantages[:, None] * shape * logprobs, mask)

@@ -41,10 +41,9 @@ def bonus(bench: Bench) -> Check:
         return Check("pass", "it steers the entropy towards a target", figures={"entropy": "steered"})
     if _asked_for(bench, script):
         return Check("pass", "it lowers the entropy, as it is set to", figures={"entropy": "lowered"})
-    outcome = bench.run(script)
-    direct = outcome.entropy_weights is not None and np.abs(outcome.entropy_weights[:, 0]).max() > 1e-9
-    got = np.where(script.mask, outcome.entropy_weights, 0.0) if direct else weights
-    what = "the weights on each position's entropy" if direct else "the tokens' weights"
+    got, what = weights, "the tokens' weights"
+    if (direct := bench.run(script).entropy_weights) is not None and np.abs(direct[:, 0]).max() > 1e-9:
+        got, what = np.where(script.mask, direct, 0.0), "the weights on each position's entropy"
     return Check(
         "fail",
         "its entropy term pushes the entropy down",

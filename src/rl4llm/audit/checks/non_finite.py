@@ -1,4 +1,4 @@
-"""NaN or an overflow under the mask must not reach the gradient.
+"""NaN or an overflow, under the mask or of the loss's own making, must not reach the gradient.
 
 These only warn: multiplying by the mask is right as long as masked slots hold ordinary numbers.
 """
@@ -9,8 +9,8 @@ from contextlib import suppress
 
 import numpy as np
 
-from rl4llm.audit.bench import LOSSES, Bench, Crash, batches
-from rl4llm.audit.bench.declared import never
+from rl4llm.audit.bench import LOSSES, Bench, Crash, batches, draws
+from rl4llm.audit.bench.declared import SINGLE_TURN, never
 from rl4llm.audit.results.findings import Check, Skip, example, gap
 from rl4llm.losses.script import Script
 from rl4llm.losses.target import Feature
@@ -93,6 +93,29 @@ def loss_value(bench: Bench) -> Check:
     return Check("pass", "its value is finite wherever its gradient is")
 
 
+def drawn_batches(bench: Bench) -> Check:
+    """Tied rewards and wholly masked rows have checks of their own, and are left out."""
+    if bench.traits.trainer:
+        raise Skip("a trainer's steps are too slow to search")
+
+    def overflows(drawn: Script) -> Check | None:
+        script = drawn
+        if bench.traits.kind != "pairs":
+            script = batches.with_rewards(drawn, np.linspace(1, 0, drawn.rows))
+        gradient, weights = bench.gradient(script)
+        if np.isfinite(gradient).all() or not script.mask.any(1).all():
+            return None
+        cause = (
+            "A deviation is taken over one token, a root or a log meets 0, or a long response's "
+            "log-ratios overflow when summed."
+        )
+        shown = example(draws.describe(script), script, weights)
+        unless = SINGLE_TURN if draws.has_holes(script) else None
+        return Check("warn", "finite inputs make the gradient NaN", cause, None, shown, unless=unless)
+
+    return draws.search(bench, overflows) or Check("pass", "its gradient is finite on every drawn batch")
+
+
 def _script(bench: Bench) -> Script:
     small = next(bench.small_batches())
     if bench.has(Feature.PACKED) and bench.has(Feature.HOLES):
@@ -131,4 +154,5 @@ CHECKS = {
     "non-finite.nan-under-mask": nan,
     "non-finite.overflow-under-mask": overflow,
     "non-finite.loss-value": loss_value,
+    "non-finite.drawn-batches": drawn_batches,
 }
