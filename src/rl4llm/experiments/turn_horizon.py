@@ -13,7 +13,7 @@ from rl4llm.experiments.kit.words import listed, moves, times
 
 HORIZONS = (10, 25, 50, 100)
 EXACT = ("rloo", "turn-outcome", "turn-reward-to-go", "turn-reward-to-go(gamma=0.95)", "turn-gae")
-SAMPLED = ("turn-sample", "mt-grpo", "gigpo", "rows-copy")
+SAMPLED = ("turn-sample", "mt-grpo", "gigpo", "gigpo(gamma=1)", "rows-copy")
 SEEDS, GROUPS = 4, 200
 
 

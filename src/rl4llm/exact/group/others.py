@@ -14,7 +14,7 @@ from rl4llm.core.arrays import Array, divide
 from rl4llm.estimators.batch import Pool
 from rl4llm.exact.results import NoRoute
 
-# Entries of (sum so far, class, set) in one step.
+# Entries of (sum so far, class, set) in one step. All steps together may have a few times as many.
 MAX_CELLS = 4_000_000
 
 
@@ -39,7 +39,8 @@ class Others:
         steps = []
         for done in range(episodes):
             # The number of sums grows at least in proportion to the episodes, which tells a failure early.
-            if len(pools.count) * classes.count.size * (episodes - 1) > MAX_CELLS * max(done, 1):
+            last = len(pools.count) * classes.count.size * (episodes - 1) / max(done, 1)
+            if last > MAX_CELLS or last * episodes > 8 * MAX_CELLS:
                 raise NoRoute("the group's turns add up in too many ways")
             before, (pools, step) = pools, _merged(pools[:, None] + classes)
             steps.append(step)

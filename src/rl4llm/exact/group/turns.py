@@ -10,6 +10,7 @@ one table of all sets together, which can be too large where the mean is not.
 """
 
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import combinations_with_replacement
@@ -22,6 +23,7 @@ from rl4llm.core.rollouts import FILLER
 from rl4llm.estimators.advantages.contrasts import Contrast, Norm
 from rl4llm.estimators.batch import Pool
 from rl4llm.exact.group.batches import pooled_shares
+from rl4llm.exact.group.every import AllGroups
 from rl4llm.exact.group.others import Others
 from rl4llm.exact.response.base import Responses
 from rl4llm.exact.response.geometry import Weights, response_inner
@@ -308,12 +310,21 @@ class TurnSums:
         try:
             return self._spread()
         except NoRoute as reason:
+            if not self.responses.by_position:
+                with suppress(NoRoute):
+                    every = AllGroups(self.responses, self.size)
+                    self.responses.setting.afford(every.entries)
+                    self.name = every.name
+                    return every.spread()
             raise OnlyTheMean(f"{reason} for an exact variance", self) from None
 
     def _spread(self) -> Spread:
         responses, tables, count = self.responses, self._joint, len(self.channels)
         width = max(len(table.members) for table in tables) + 1
-        if count * width * responses.policies.current.probs.size > MAX_BASIS:
+        if (
+            count * width * max(responses.policies.current.probs.size, 8 * count * width * len(tables))
+            > MAX_BASIS
+        ):
             raise NoRoute("there are too many kinds of turn")
         responses.setting.afford(sum(len(each.others.pools.count) for each in tables) * (count * width) ** 2)
         # The last entry stands for a turn that is not taken, and has no weight.
