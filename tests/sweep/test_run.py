@@ -236,9 +236,9 @@ def test_a_module_of_a_package_travels(ran, small):
 
 
 def test_a_sweep_shows_itself(ran, small):
-    sweep = run_sweep(small | {"estimators": ["rloo", "grpo"], "task_seeds": [1, 2]}, "out")
+    sweep = run_sweep(small | {"estimators": ["rloo", "grpo(label=Ours)"], "task_seeds": [1, 2]}, "out")
     assert "best in settings" in str(sweep)
-    assert ">grpo</td>" in sweep._repr_html_()
+    assert ">Ours</td>" in sweep._repr_html_()
     assert sweep.to_pandas().useful_snr.tolist() == column(sweep, "useful_snr")
     assert len(sweep.figure().axes) == 2
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from rl4llm.core.spelling import parse_call
+
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
@@ -31,6 +33,11 @@ class Standing:
     alone: int
     median: float | None
     choice: Any
+
+    @property
+    def label(self) -> str:
+        """The choice as tables and figures show it: an estimator by its `label`, if it was given one."""
+        return str(parse_call(self.estimator)[1].get("label", self.choice) if self.estimator else self.choice)
 
     @property
     def share(self) -> float | None:

@@ -35,7 +35,7 @@ def tables(sweep: Sweep) -> list[Table]:
     order = sweep.leaders
     rows = [
         [
-            str(each.choice),
+            each.label,
             _out_of(each),
             "-" if each.share is None else f"{each.share:.0%}",
             str(each.alone),
@@ -47,7 +47,7 @@ def tables(sweep: Sweep) -> list[Table]:
     for axis in dict.fromkeys(each.axis for each in sweep.summary if each.axis):
         cells = {(each.choice, each.value): _out_of(each) for each in sweep.summary if each.axis == axis}
         values = list(dict.fromkeys(value for _, value in cells))
-        rows = [[str(each.choice), *(cells[each.choice, value] for value in values)] for each in order]
+        rows = [[each.label, *(cells[each.choice, value] for value in values)] for each in order]
         result.append(Table([f"best, by {axis}", *map(str, values)], rows))
     return result
 

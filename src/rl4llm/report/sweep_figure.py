@@ -32,7 +32,7 @@ def sweep_figure(sweep: Sweep) -> Figure:
         every = np.concatenate([sweep.values[each.choice] for each in shown])
         if len(every) and every.min() > 1e-9 and every.max() > 30 * every.min():
             dots.set_xscale("log")
-        bars.set_yticks(range(len(shown)), [_label(str(each.choice)) for each in shown])
+        bars.set_yticks(range(len(shown)), [_label(each.label) for each in shown])
         bars.set(xlim=(0, 100), ylim=(len(shown) - 0.4, -0.6), xlabel="settings in which it is best, %")
         bars.set_ylabel(literal(sweep.rank))
         dots.set_xlabel(f"{sweep.judged_by} in each setting, and its median")
