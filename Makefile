@@ -1,20 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
+CORE := tests/test_reference.py tests/test_passes.py tests/test_testbed.py tests/test_theory.py tests/test_kl_penalties.py \
+	tests/estimators/test_functions.py tests/estimators/test_resolver.py tests/exact/test_closed_forms.py \
+	tests/exact/test_rounding.py tests/exact/test_positions.py tests/exact/test_extremes.py
 
-.PHONY: demo test lint bench wheel
+.PHONY: demo check test lint bench wheel
 
 # The library alone: no torch.
 demo: .venv/.core
-	$(BIN)/rl4llm compare all examples/my_advantage.py:advantage --out out/demo
-	@echo
-	$(BIN)/rl4llm compare reinforce rloo grpo optimal-baseline --reward-offset 8 --out out/demo-offset
-	@echo
-	$(BIN)/rl4llm compare rloo grpo dr-grpo dapo --task eos --out out/demo-eos
-	@echo
-	@echo "Open out/demo/compare.html"
+	$(BIN)/rl4llm compare reinforce rloo grpo dapo examples/my_advantage.py:advantage --task eos --out out/demo
 
 test: .venv/.trainers
-	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(PYTEST) $(ARGS)
+
+check: lint
+	$(PYTEST) $(CORE)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

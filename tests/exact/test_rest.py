@@ -93,3 +93,17 @@ def test_no_route_is_reported_and_the_other_rows_stay():
 def test_a_negative_beta_is_refused():
     with pytest.raises(UsageError, match="at least 0"):
         overall("rloo", beta=-1)
+
+
+def test_a_normaliser_on_penalised_rewards_comes_to_the_optimum_and_to_no_collapsed_root():
+    task = rl4llm.make_task("reward-model", vocab=3, length=2, targets=[0, 1], seed=4)
+    for row in rl4llm.fixed_point("gspo", task, group_size=3).rows:
+        assert (row.converged, row.other_roots) == (True, ())
+        assert row.kl_to_optimal < 1e-12
+
+
+def test_the_optimum_is_not_called_a_root_of_whitened_rewards_to_go():
+    task = rl4llm.make_task("eos", vocab=3, length=2, targets=[0])
+    at, chosen = rl4llm.optimal_policy(task, 0.5), rl4llm.estimator("reinforce++", kl="k1-reward")
+    assert rl4llm.moments(task, chosen, group_size=2, at=at, route="all-groups").signal[0] > 1e-6
+    assert rl4llm.fixed_point("reinforce++", "eos").rows[0].kl_to_optimal is None

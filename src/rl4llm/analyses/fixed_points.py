@@ -156,7 +156,8 @@ def _roots(problem: Problem) -> tuple[Rest, list[Rest], str | None]:
             [],
             "π* is a root, as all responses earn the same there; the way to it has no exact route",
         )
-    if not (task.reference.tabular and problem.restraint.holds):
+    # Where each response has a reward of its own, a search for other roots would take minutes.
+    if known is not None or not (task.reference.tabular and problem.restraint.holds):
         return rest, [], None
     with np.errstate(all="ignore"):
         if pull(problem, rest.policy).linear:

@@ -171,6 +171,8 @@ def pull(problem: Problem, policy: Policy) -> Pull:
     centred = np.where(
         possible, weights - row_sums(np.where(possible, policy.probs * weights, 0.0))[..., None], 0.0
     )
+    # A step so wild that it rules out what the reference allows has not found a root, however level the rest.
+    centred[((policy.logprobs <= IMPOSSIBLE) & (task.reference.logprobs > IMPOSSIBLE)).any((1, 2))] = np.nan
     # Weights that cancel at the root still carry the rounding of their terms.
     largest = np.where(
         possible, np.maximum(np.abs(weights), shares * max(estimator.beta, _reward_size(task))), 0.0

@@ -123,7 +123,12 @@ def fixed_point_figure(found: FixedPoints) -> "Figure":
         axis.plot(*found.frontier(), color="#000000", linewidth=1, label="π* as β falls")
         for beta in {row.beta for row in overall if row.kl_to_optimal is not None}:
             axis.plot(
-                *found.frontier([beta]), "*", color="#000000", markersize=13, label=f"π* at β = {beta:g}"
+                *found.frontier([beta]),
+                "o",
+                color="#000000",
+                mfc="none",
+                markersize=16,
+                label=f"π* at β = {beta:g}",
             )
         for row in overall:
             look = looks[row.estimator] | {"linestyle": "", "markersize": 7}
