@@ -26,7 +26,7 @@ lint: .venv/.dev
 bench: .venv/.trainers
 	$(BIN)/python -m benchmarks $(ARGS)
 
-wheel: .venv/.dev
+wheel: .venv/.trainers
 	scripts/check-install.sh $(BIN)/python
 
 .venv/.core: pyproject.toml

@@ -14,7 +14,7 @@ from rl4llm.report.terminal import Table, show
 from rl4llm.sweep.local import ONE_THREAD
 
 # probe_gpu needs a GPU, and is run by hand.
-_NOT_RUN = ("__main__", "harness", "baselines", "loopback", "made_up_runs", "probe_gpu")
+_NOT_RUN = ("__main__", "harness", "baselines", "branching_loss", "loopback", "made_up_runs", "probe_gpu")
 
 
 def _measure(name: str) -> list[Result]:

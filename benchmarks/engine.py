@@ -116,6 +116,18 @@ def _within(name: str, seconds: float, target: str = "under 1 s", limit: float =
     return Result(name, f"{seconds:.3f} s", "", target, seconds < limit)
 
 
+def _torch_losses() -> list[Result]:
+    """Each from its file, so that the trial runs count. Torch is imported by the warm-up."""
+    losses = {
+        "a declared torch loss": "examples/losses/textbook.py:grpo",
+        "the same if torch.vmap cannot run it": "benchmarks/branching_loss.py:grpo",
+    }
+    return [
+        _within(f"{name}, default, G = 8, stale", _compare_time(spec, staleness=8, repeats=3), "under 2 s", 2)
+        for name, spec in losses.items()
+    ]
+
+
 def run() -> list[Result]:
     stale = {"group_size": 16, "staleness": 4, "kl": "k3-loss", "beta": 0.04}
     command = [sys.executable, "-m", "rl4llm", "compare"]
@@ -136,4 +148,5 @@ def run() -> list[Result]:
             best_time(lambda: subprocess.run([*command, "--length", "40"], capture_output=True)),
         ),
         *_three_ways(),
+        *_torch_losses(),
     ]

@@ -1,0 +1,82 @@
+"""What was written against the first release, or stored by any, still works."""
+
+import csv
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from rl4llm.files.runs import load_training
+
+HERE = Path(__file__).parent
+FORMATS = HERE / "formats"
+
+
+def losses(before, now, where=""):
+    """Where `now` lacks or changes something of `before`. It may have more keys."""
+    if isinstance(before, dict) and isinstance(now, dict):
+        return [
+            lost
+            for key, value in before.items()
+            for lost in (
+                losses(value, now[key], f"{where}/{key}") if key in now else [f"{where}/{key} is gone"]
+            )
+        ]
+    if isinstance(before, list) and isinstance(now, list) and len(before) == len(now):
+        return [
+            lost
+            for at, pair in enumerate(zip(before, now, strict=True))
+            for lost in losses(*pair, f"{where}/{at}")
+        ]
+    same = now == pytest.approx(before, rel=1e-6, abs=1e-9) if isinstance(before, float) else now == before
+    # None marks a name whose presence is all that was promised.
+    return [] if same or before is None else [f"{where} was {before!r}, and is {now!r}"]
+
+
+def test_a_loss_is_noticed():
+    before = {"a": [1.0, {"b": "x"}], "c": None}
+    assert losses(before, before | {"d": 1}) == []
+    assert len(losses(before, {"a": [1.1, {"b": "y"}]})) == 3
+
+
+def test_its_program_prints_all_that_it_did(tmp_path):
+    pytest.importorskip("torch")
+    done = subprocess.run(
+        [sys.executable, HERE / "first_release" / "program.py"], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    before = json.loads((HERE / "first_release" / "printed.json").read_text(encoding="utf-8"))
+    assert losses(before, json.loads(done.stdout)) == []
+
+
+def rows_of(path, cli):
+    if path.suffix == ".json":
+        stored = json.loads(path.read_text(encoding="utf-8"))
+        return stored.get("rows") or stored["runs"]
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def swept(path, cli):
+    rows = rows_of(path / "sweep.json", cli)
+    assert len(rows) == len(rows_of(path / "sweep.csv", cli))
+    return rows
+
+
+# What opens each kind of sample, and gives something that is not empty. The library reads back runs, audits and
+# probe logs; tests/sweep resumes the sweeps; the others are for users' own programs.
+OPENERS = {
+    "run": lambda path, cli: load_training(path).rows() and cli("plot", path, "--out", "run.png").status == 0,
+    "audit": lambda path, cli: cli("audit", "--diff", path, path).status == 0,
+    "probe": lambda path, cli: cli("diagnose", path, "--json").json["runs"],
+    "sweep": swept,
+    **dict.fromkeys(("compare", "fixed-point", "experiment", "diagnose"), rows_of),
+}
+
+
+@pytest.mark.parametrize("path", sorted(FORMATS.iterdir()), ids=lambda path: path.name)
+def test_every_stored_sample_opens(path, cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert OPENERS[path.stem.rpartition("-")[0]](path, cli)
