@@ -31,7 +31,20 @@ def precisely(task, policy, beta):
     def mean(values):
         return float(sum(chance * value for chance, value in zip(p, values, strict=True)))
 
+    # The variance of 8 responses' mean of (penalised reward − its mean)·score.
+    paid = [r - Decimal(beta) * (a / b).ln() for r, a, b in zip(rewards, p, reference, strict=True)]
+    value = sum(chance * each for chance, each in zip(p, paid, strict=True))
+    first, second = (
+        [p[0] + p[1], p[2] + p[3]],
+        [[p[i] / (p[i] + p[i + 1]), p[i + 1] / (p[i] + p[i + 1])] for i in (0, 2)],
+    )
+    gradients = np.zeros((4, 3, 2), dtype=object)
+    for row, (a, b), each in zip(gradients, RESPONSES, paid, strict=True):
+        row[0] = [(each - value) * ((token == a) - first[token]) for token in range(2)]
+        row[1 + a] = [(each - value) * ((token == b) - second[a][token]) for token in range(2)]
+    centred = gradients - sum(chance * row for chance, row in zip(p, gradients, strict=True))
     return {
+        "variance": mean((centred**2).sum((1, 2))) / 8,
         "reward": mean(rewards),
         "entropy": mean(-chance.ln() for chance in p),
         "kl_to_ref": mean((a / b).ln() for a, b in zip(p, reference, strict=True)),
@@ -41,24 +54,31 @@ def precisely(task, policy, beta):
 
 @settings(max_examples=25)
 @given(
-    method=st.sampled_from(["exact", "rloo", "distill-off-policy"]),
+    method=st.sampled_from(["exact", "rloo", "value-baseline", "distill-off-policy"]),
     beta=st.sampled_from([1e-9, 1e-4, 0.04, 0.5, 1e6]),
     offset=st.sampled_from([0, -1, -0.5, 1e9]),
     rate=st.sampled_from([1e-12, 1e-7, 0.05, 3]),
     seed=st.integers(0, 3),
 )
+@example(method="value-baseline", beta=0.5, offset=1e9, rate=0.2, seed=0)
+@example(method="value-baseline", beta=1e-9, offset=0, rate=3, seed=0)
 @example(method="exact", beta=0.5, offset=0, rate=0.2, seed=0)
 @example(method="exact", beta=0.02, offset=1e9, rate=3, seed=0)
 def test_each_figure_has_three_true_digits_or_is_zero_below_rounding(method, beta, offset, rate, seed):
     task = rl4llm.make_task(vocab=2, length=2, targets=[1], seed=seed, reward_offset=offset)
-    options = {"steps": 400, "records": [3, 30], "seeds": 1, "variance": False, "keep_policies": True}
+    options = {"steps": 400, "records": [3, 30], "seeds": 1, "keep_policies": True}
+    options["variance"] = method == "value-baseline"
     run = train(method, task, beta=beta, learning_rate=rate, **options)[0]
     for record, step in enumerate(run.steps.tolist()):
         with localcontext(prec=400):
             true = precisely(task, run.policy(step=step), beta)
+        if not options["variance"] or (
+            "variance_stderr" in run.curves and run.curves["variance_stderr"][0, record, 0]
+        ):
+            del true["variance"]
         for name, value in true.items():
-            found = run.curves[name][0, record, 0]
-            assert found == pytest.approx(value, rel=1e-3, abs=0 if found else 1e-22), (name, step)
+            found, tiny = run.curves[name][0, record, 0], 1e-18 if name == "variance" else 1e-22
+            assert found == pytest.approx(value, rel=1e-3, abs=0 if found else tiny), (name, step)
 
 
 def test_rewards_that_cancel_give_zero():

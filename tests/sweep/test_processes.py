@@ -186,3 +186,11 @@ def test_a_cluster_without_workers_says_so_and_losing_it_is_an_error(small, tmp_
         with pytest.raises(UsageError, match="lost the Dask scheduler"):
             run_sweep(small, "out", scheduler=empty.address, say=stop)
     assert said == ["the cluster has no worker: waiting for one"]
+
+
+def test_a_users_file_named_like_one_of_pythons_reaches_no_worker():
+    Path("random.py").write_text("raise SystemExit('mine')")
+    Path("grid.toml").write_text('estimator = "rloo"\nvocab = 3\nlength = 2')
+    command = [sys.executable, "-P", "-m", "rl4llm", "sweep", "grid.toml", "--out", "out"]
+    done = subprocess.run(command, capture_output=True, encoding="utf-8")
+    assert (done.returncode, "mine" in done.stderr) == (0, False)

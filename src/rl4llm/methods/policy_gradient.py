@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,20 +16,17 @@ from rl4llm.estimators.advantages.group import Reward
 from rl4llm.estimators.batch import Batch
 from rl4llm.estimators.bound import Bound
 from rl4llm.estimators.estimator import Estimator
-from rl4llm.exact.engine import any_route, expected_update
-from rl4llm.exact.group.weighing import Weighing, seconds_per_group
-from rl4llm.exact.response.base import Setting
+from rl4llm.exact.engine import expected_update
 from rl4llm.exact.response.geometry import Weights, summed_gradient
 from rl4llm.exact.results import NoRoute
 from rl4llm.methods.cohort import Cohort, Streams, Update, uniforms
 from rl4llm.methods.critics import Critic
 from rl4llm.methods.method import Context, Method
+from rl4llm.methods.variance import exact_variance
 from rl4llm.metrics import no_signal_rate
 
 # Dynamic sampling gives up on a group after this many draws, and the group then adds nothing.
 MAX_DRAWS = 64
-# The most work for one exact variance, and the least seconds that weighing one group is forecast to take.
-_VARIANCE_PRODUCTS, _VARIANCE_SECONDS, _QUICKEST_GROUP = 2e7, 0.25, 1e-5
 # The inputs of a batch that take a policy's whole table to work out.
 _TABLES: dict[str, Callable[[Bound, Rollouts], Array]] = {
     "values": lambda bound, at: at.gather(np.asarray(bound.values)),
@@ -278,15 +274,11 @@ class PolicyGradient(Method):
             self.critic.learn_expected(penalised, at.sampler, self.context.group_size)
 
     def variance(self, index: int, at: Policies) -> Array | None:
-        # Summing over the rest of a batch, or weighing many groups, is too slow for every seed and record.
-        if self.no_route[index] or self.n_others:
-            return None
-        bound = Bound(self._frozen(index), self.task, self._policies(at))
-        with suppress(NoRoute), np.errstate(all="ignore"):
-            setting = Setting(self.task, bound.policies, budget=_VARIANCE_PRODUCTS)
-            route = any_route(setting, bound, self.context.group_size)
-            each = max(seconds_per_group(bound.estimator), _QUICKEST_GROUP)
-            if not isinstance(route, Weighing) or route.weighed * each <= _VARIANCE_SECONDS:
-                return route.spread().variance[:, 0]
-        self.no_route[index] = True
+        # Summing over the rest of a batch can take seconds, which is too long for every seed and record.
+        if not self.no_route[index] and not self.n_others:
+            try:
+                bound = Bound(self._frozen(index), self.task, self._policies(at))
+                return exact_variance(bound, self.context.group_size)
+            except NoRoute:
+                self.no_route[index] = True
         return None

@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Generator, Sequence
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
 from functools import cache
+from unittest.mock import patch
 
 from loky import ProcessPoolExecutor
 
@@ -53,11 +54,14 @@ def run_locally(cells: Sequence[Cell], workers: int) -> Generator[tuple[Cell, Ou
 
 
 def _pool(scratch: str) -> ProcessPoolExecutor:
-    """Ctrl-C is for the sweep to handle, and a user's `queue.py` must not stand in for Python's."""
-    environment = ONE_THREAD | {"TMPDIR": scratch, "PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1"}
-    return ProcessPoolExecutor(
-        1, env=environment, initializer=signal.signal, initargs=(signal.SIGINT, signal.SIG_IGN)
-    )
+    """Ctrl-C is for the sweep to handle, and a user's `random.py` must not stand in for Python's."""
+    safe = {"PYTHONSAFEPATH": "1"}
+    environment = ONE_THREAD | safe | {"TMPDIR": scratch, "PYTHONUNBUFFERED": "1"}
+    # The first pool starts loky's own helper, which frees its locks if the sweep is killed.
+    with patch.dict(os.environ, safe, PYTHONWARNINGS="ignore"):
+        return ProcessPoolExecutor(
+            1, env=environment, initializer=signal.signal, initargs=(signal.SIGINT, signal.SIG_IGN)
+        )
 
 
 def _submit(pool: ProcessPoolExecutor, cell: Cell) -> Future[Outcome]:
