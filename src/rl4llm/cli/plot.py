@@ -6,7 +6,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from rl4llm.cli.options import Json, announce
-from rl4llm.core.disk import output_folder
+from rl4llm.core.disk import names_a_figure, output_place
 from rl4llm.diagnose import diagnose
 from rl4llm.errors import UsageError
 from rl4llm.files.probe_log import LOG_NAME
@@ -34,13 +34,10 @@ def plot(
     """
     source = Path(run_dir).expanduser()
     drawn = _draw(source, run_dir)
-    if out is not None:
-        target = out.expanduser()
-    else:
-        target = source if source.is_dir() else source.parent if source.is_file() else Path()
-    if target.suffix.lower() not in (".png", ".svg", ".pdf") or target.is_dir():
-        target /= FIGURE_NAME
-    path = save(drawn.figure, output_folder(target.parent) / target.name)
+    place = output_place(
+        out or (source if source.is_dir() else source.parent if source.is_file() else Path())
+    )
+    path = save(drawn.figure, place if names_a_figure(place) else place / FIGURE_NAME)
     if json:
         print(to_json(figure=str(path), **drawn.data))
     else:
