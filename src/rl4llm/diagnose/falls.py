@@ -15,6 +15,8 @@ _MOST = 4
 _DEPTH = 0.3
 # The chance, for one stretch, that is then divided among all the stretches searched.
 _ALPHA = 0.01
+# Slow noise makes shallow dips, so a fall that keeps half the level has to be this much less likely.
+_SHALLOW = 20
 _SLOWEST = 0.95
 
 
@@ -108,6 +110,7 @@ def _chance(values: Array, fall: Fall, together: list[Fall]) -> float:
     around = near[(time >= fall.reference) & ~fallen.any(0)]
     places = len(values) / min(width, before)
     by_size = error.tail(float(contrast @ near)) * np.log(len(values))
+    places *= _SHALLOW if fall.high - fall.low < abs(fall.high) / 2 else 1
     # One group a step is far from normal noise, so the order of the values has to agree.
     return places * max(by_size, chance_of_low_run(near[inside], around) * _SHORTEST)
 

@@ -9,8 +9,9 @@ from rl4llm.core.arrays import Array
 from rl4llm.diagnose.noise import Error, binned, error_of, trend_basis
 
 FEWEST = 6
-# A jump or a dip counts as trend, and not as noise, if it adds this much log-likelihood.
-_SHAPE_PRICE = 10.0
+# A jump or a dip counts as trend, and not as noise, if it adds this much log-likelihood. At 10, slow noise
+# often passed for jumps, and flat runs for trends.
+_SHAPE_PRICE = 16.0
 
 
 @dataclass(frozen=True)
