@@ -50,8 +50,9 @@ def test_json_alone_writes_nothing(cli, tmp_path):
 
 
 def test_no_name_lists_them_all(cli):
-    assert [each["name"] for each in cli("experiment", "--json").json["experiments"]] == list(NAMES)
-    assert cli("experiment").out.count("?") == len(NAMES) >= 16
+    listed = NAMES + catalogue.ON_REQUEST
+    assert [each["name"] for each in cli("experiment", "--json").json["experiments"]] == list(listed)
+    assert cli("experiment").out.count("?") == len(listed) >= 16
 
 
 def test_bad_input_is_one_line_and_costs_nothing(cli, tmp_path):

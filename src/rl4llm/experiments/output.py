@@ -62,11 +62,13 @@ def show_outcome(outcome: Outcome) -> None:
 
 def show_questions() -> None:
     rows = [(name, catalogue.find(name).question) for name in catalogue.NAMES]
+    rows += [(name, f"{catalogue.find(name).question} Not part of all.") for name in catalogue.ON_REQUEST]
     show(Table(("experiment", "question"), rows, (0, 1)))
 
 
 def questions_json() -> str:
-    return to_json(experiments=[{"name": n, "question": catalogue.find(n).question} for n in catalogue.NAMES])
+    names = catalogue.NAMES + catalogue.ON_REQUEST
+    return to_json(experiments=[{"name": n, "question": catalogue.find(n).question} for n in names])
 
 
 def attempts_json(attempts: Sequence[Attempt]) -> str:
