@@ -150,3 +150,19 @@ def test_training_learns_to_use_the_hints_and_not_the_secret():
     for run in rl4llm.train(["gigpo", "turn-gae"], task, steps=400, seeds=2, beta=0, variance=False).runs:
         rewards = run.curve("reward")[:, -1]
         assert ((best - 0.1 < rewards) & (rewards <= best)).all()
+
+
+def test_a_torch_loss_names_turns_and_trains(tmp_path):
+    pytest.importorskip("torch")
+    (tmp_path / "own.py").write_text(
+        "def loss(logprobs, mask, turns, token_rewards):\n"
+        "    gap = turns[:, None, :] - turns[:, :, None]\n"
+        "    returns = ((gap >= 0) * 0.5 ** gap.clamp(min=0) * token_rewards[:, None, :]).sum(-1)\n"
+        "    return -(logprobs * mask * returns).sum(-1).mean()\n"
+    )
+    own, twin = f"{tmp_path / 'own.py'}:loss", "turn-reward-to-go(gamma=0.5)"
+    found, expected = (rl4llm.moments(MESSAGES.task(), each, group_size=2) for each in (own, twin))
+    np.testing.assert_allclose(found.mean, expected.mean, atol=1e-12)
+    np.testing.assert_allclose(found.variance, expected.variance)
+    runs = rl4llm.train([own, twin], "tool", steps=5, seeds=1, beta=0, variance=False).runs
+    np.testing.assert_allclose(runs[0].params, runs[1].params, atol=1e-6)

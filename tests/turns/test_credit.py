@@ -4,6 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import rl4llm
 from rl4llm.core.policy import Policies
@@ -243,3 +245,15 @@ def test_a_users_function_sees_turns_states_and_observations():
     whole, episode_level = (gigpo(1.0, weight, centred, False) for weight in (1.0, 0.0))
     method = Method(lambda *where: whole(*where) - episode_level(*where), clip=None)
     check(WORLDS["messages"], step_level, method, 2, "all-groups")
+
+
+@settings(max_examples=40)
+@given(
+    spec=st.sampled_from(list(METHODS)),
+    kind=st.sampled_from([World, Machine]),
+    seed=st.integers(0, 10_000),
+    rewards=st.sampled_from([(), (0.0, 1.0), (0.1, 0.2, 0.3, -0.3)]),
+    old=st.sampled_from([None, "old"]),
+)
+def test_any_method_in_any_small_environment(spec, kind, seed, rewards, old):
+    check(kind(seed, rewards=rewards, prompts=1), spec, METHODS[spec], current="new", old=old)

@@ -1,6 +1,7 @@
 """Signal and variance by token position or by turn, and where the variance comes from."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -60,7 +61,7 @@ def by_position(
     return _summed(_by_row(setting, find_estimator(estimator), group_size)[0], setting, turns)
 
 
-def views(setting: Setting, estimator: Estimator, size: int) -> list[dict[str, dict[str, list[float]]]]:
+def views(setting: Setting, estimator: Estimator, size: int) -> list[dict[str, Any]]:
     """A row's `positions` and, on a task with turns, its `turns`: for each prompt, and then for all."""
     task, (figures, mean) = setting.task, _by_row(setting, estimator, size)
     overall = setting.policies.current.combine(mean, task.prompt_weights)

@@ -1,5 +1,6 @@
 """What an estimator sees: bare arrays, with no task or policy behind them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -44,9 +45,12 @@ class Pool:
     def fields(self) -> tuple[Array, Array, Array, Array, Array]:
         return self.responses, self.tokens, self.count, self.mean, self.squares
 
-    def __getitem__(self, index: object) -> "Pool":
-        responses, tokens, count, mean, squares = (field[index] for field in self.fields)  # type: ignore[call-overload]
+    def map(self, change: Callable[[Array], Array]) -> "Pool":
+        responses, tokens, count, mean, squares = map(change, self.fields)
         return Pool(responses, tokens, count, mean, squares, self.limit)
+
+    def __getitem__(self, index: Any) -> "Pool":
+        return self.map(lambda field: field[index])
 
     def __add__(self, other: "Pool | None") -> "Pool":
         if other is None or other.limit:

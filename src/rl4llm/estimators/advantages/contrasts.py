@@ -25,7 +25,7 @@ class Contrast(NamedTuple):
 
     values: Array
     counted: Array
-    weights: Array | float = 1.0
+    weights: Array | float | np.bool_ = 1.0
     keys: Array | int = 0
 
 

@@ -35,7 +35,7 @@ class Others:
     @classmethod
     def of(cls, classes: Pool, episodes: int) -> "Others":
         """For classes of shape (class, set)."""
-        pools = before = Pool(*(np.zeros((1, field.shape[1])) for field in classes.fields))
+        pools = before = classes.map(lambda field: np.zeros((1, field.shape[1])))
         steps = []
         for done in range(episodes):
             # The number of sums grows at least in proportion to the episodes, which tells a failure early.
@@ -48,13 +48,15 @@ class Others:
 
     def chances(self, p: Array) -> Iterator[Array]:
         """Of each row, for no episode, for one, and so on up to all."""
-        yield (chances := np.ones(1))
+        chances: Array = np.ones(1)
+        yield chances
         for step in self.steps:
             yield (chances := np.bincount(step.ravel(), np.outer(chances, p).ravel()))
 
     def expected(self, p: Array, values: Array) -> Array:
         """E[Σ of the episodes' values | row], for one value per class."""
-        total, chances = np.zeros(1), list(self.chances(p))
+        total: Array = np.zeros(1)
+        chances = list(self.chances(p))
         for step, before in zip(self.steps, chances, strict=False):
             total = np.bincount(step.ravel(), (np.outer(total, p) + np.outer(before, p * values)).ravel())
         return divide(total, chances[-1])
@@ -62,7 +64,7 @@ class Others:
 
 def _merged(sums: Pool) -> tuple[Pool, Array]:
     """Sums of shape (row, class, set) without repeats, and the place of each among those."""
-    flat = Pool(*(field.reshape(-1, field.shape[-1]) for field in sums.fields))
+    flat = sums.map(lambda field: field.reshape(-1, field.shape[-1]))
     # Sorting by a projection brings equal sums together. Only those that agree in every field are merged.
     rng, fields = np.random.default_rng(0), flat.fields[1:]
     order = np.argsort(
