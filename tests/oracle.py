@@ -428,6 +428,8 @@ def _gradients(task, name, options, policies, cases, batches):
     divisor = {
         "token-sum": 1,
         "response-mean": lengths,
+        "row-mean": lengths,
+        "episode-vote": lengths,
         "max-length": mask.shape[-1],
         "prompt-mean": lengths.mean(2, True),
         "batch-mean": lengths.mean((1, 2), True),

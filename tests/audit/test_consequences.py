@@ -4,9 +4,13 @@ import numpy as np
 import pytest
 
 import rl4llm
-from rl4llm.audit import audit, listing
+from rl4llm.audit import audit, small_task
+from rl4llm.audit.consequences import consequences
+from rl4llm.audit.identity import identify
 from rl4llm.audit.run import opened
 from tests.audit.zoo.load import BUGS, RIGHT, TEXTBOOK
+
+REWARDS = np.array([1.0, 0.0, 0.0, 1.0])
 
 
 def test_an_identified_loss_gets_the_exact_engines_figures():
@@ -56,13 +60,13 @@ def test_an_unidentified_loss_is_run_on_every_group():
     # The small task again, from scratch: three states, each with logits for a and b.
     chances, scores = np.zeros(4), np.zeros((4, 3, 2))
     for response, (first, second) in enumerate(itertools.product(range(2), repeat=2)):
-        start, then = (np.array([p, 1 - p]) for p in listing.CHANCES[[0, 1 + first]])
+        start, then = (np.array([p, 1 - p]) for p in small_task.CHANCES[[0, 1 + first]])
         chances[response] = start[first] * then[second]
         scores[response, 0], scores[response, 1 + first] = np.eye(2)[first] - start, np.eye(2)[second] - then
     scores, groups = scores.reshape(4, -1), np.array(list(itertools.product(range(4), repeat=4)))
-    rewards, weights = listing.REWARDS[groups], chances[groups].prod(1)
+    rewards, weights = REWARDS[groups], chances[groups].prod(1)
     estimates = ((rewards - np.median(rewards, 1, keepdims=True))[..., None] * scores[groups]).mean(1)
-    mean, true = weights @ estimates, (chances * listing.REWARDS) @ scores
+    mean, true = weights @ estimates, (chances * REWARDS) @ scores
     (row,) = found.bias
     assert row.scale == pytest.approx(mean @ true / (true @ true))
     assert row.variance == pytest.approx(weights @ (estimates**2).sum(1) - mean @ mean)
@@ -73,5 +77,72 @@ def test_an_unidentified_loss_is_run_on_every_group():
 )
 def test_listing_gives_the_known_scales(name, scale):
     with opened(RIGHT[name], {}) as bench:
-        row, _ = listing.bias_and_variance(bench)
+        row, _ = small_task.measured(bench)
     assert (row.scale, row.cosine) == pytest.approx((scale, 1))
+
+
+def worked_out(function):
+    with opened(function, {}) as bench, np.errstate(all="ignore"):
+        identity, model = identify(bench)
+        return identity, consequences(bench, identity, model)
+
+
+def test_a_slow_target_is_run_once_for_all_the_orders_of_a_group():
+    with opened(RIGHT["median_baseline"], {}) as bench:
+        ordered, _ = small_task.measured(bench)
+        bench.slow, run, calls = True, bench.target.run, []
+        bench.target.run = lambda script: calls.append(script) or run(script)
+        row, how = small_task.measured(bench)
+    assert len(calls) == 35
+    assert "assuming that the order within a group does not matter" in how
+    assert (row.scale, row.cosine, row.variance) == pytest.approx(
+        (ordered.scale, ordered.cosine, ordered.variance)
+    )
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_no_rounding_is_shown_at_a_tiny_beta_or_a_large_scale(seed):
+    """RLOO with k1 in the reward is unbiased and rests at π*, whose figures have a closed form."""
+    rng = np.random.default_rng(seed)
+    beta = float(f"{10 ** rng.uniform(*[(-12, -4), (-4, -1), (2, 8)][seed % 3]):.1g}")
+    factor = float(f"{10 ** rng.uniform(-12, 12):.1g}")
+
+    def scaled(logprobs, ref_logprobs, mask, rewards, group_size):
+        return factor * TEXTBOOK["rloo"](logprobs, ref_logprobs, mask, rewards, group_size, beta)
+
+    identity, found = worked_out(scaled)
+    plain = {row.task: rl4llm.compare("rloo", row.task).rows[-1] for row in found.bias if row.task != "small"}
+    for row in found.bias:
+        assert (row.scale, row.cosine) == pytest.approx((factor, 1), rel=1e-4, abs=0)
+        if row.task in plain:
+            assert row.variance == pytest.approx(factor**2 * plain[row.task].variance, rel=1e-4, abs=0)
+    text = " ".join(found.sentences)
+    assert "°" not in text
+    assert "nothing holds" not in text
+    if identity.matches:
+        assert identity.constants["beta"] == pytest.approx(beta, rel=1e-3, abs=0)
+    if rest := found.fixed_point:
+        rates = np.array([row.pass_rate for row in rl4llm.compare("rloo").rows[:-1]], dtype=np.longdouble)
+        normaliser = rates + (1 - rates) * np.exp(np.longdouble(-1) / beta)
+        solved = rates / normaliser
+        to_ref = np.mean((solved - 1) / beta - np.log(normaliser))
+        assert (rest.reward, rest.kl_to_optimal) == (pytest.approx(solved.mean()), 0)
+        assert rest.kl_to_ref == pytest.approx(to_ref if to_ref > 1e-12 else 0, rel=1e-3, abs=0)
+        assert "rests at π*" in text
+
+
+@pytest.mark.parametrize("offset", [1e6, 1e12, 1e15])
+def test_a_figure_that_rounding_swamps_is_null_with_its_reason(offset):
+    def shifted(logprobs, mask, rewards):
+        return -((rewards + offset) * (logprobs * mask).sum(1)).mean()
+
+    with opened(shifted, {}) as bench:
+        found = consequences(bench, identify(bench)[0], None)
+    (row,) = found.bias
+    if offset == 1e6:
+        assert (row.scale, row.cosine) == pytest.approx((1, 1))
+        assert "it is unbiased" in found.sentences[1]
+    else:
+        assert (row.scale, row.cosine, row.useful_snr) == (None, None, None)
+        assert "lost to rounding" in row.reason
+        assert found.sentences[1].endswith(f"its direction is not known: {row.reason}.")

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import rl4llm
 from rl4llm.core.spelling import name_of
 from rl4llm.estimators.aggregations import AGGREGATIONS
-from rl4llm.estimators.catalogue import CATALOGUE
+from rl4llm.estimators.catalogue import CATALOGUE, turns
 from rl4llm.estimators.kl import KINDS as KL_KINDS
 from rl4llm.estimators.ratios import RATIOS
 from rl4llm.exact.results import NoRoute
@@ -23,7 +23,9 @@ OWN = {
     "dapo-overlong": {"buffer": 1.5},
 }
 CORRECTIONS = ("sequence", "truncated(cap=1.3)", "geometric-mask(floor=0.8, cap=1.1)")
-names = st.sampled_from(list(CATALOGUE))
+# The entries for agents' turns have a brute force of their own, in tests/episodes.py.
+ONE_TURN = [name for name in CATALOGUE if name not in turns.ENTRIES]
+names = st.sampled_from(ONE_TURN)
 
 
 def agree(task, name, size, policies, route="exact", **options):
@@ -36,7 +38,7 @@ def agree(task, name, size, policies, route="exact", **options):
     return found
 
 
-@pytest.mark.parametrize("name", CATALOGUE)
+@pytest.mark.parametrize("name", ONE_TURN)
 @settings(max_examples=2)
 @given(seed=seeds, size=sizes)
 def test_every_entry_on_policy_on_every_kind_of_task(name, seed, size):
@@ -58,7 +60,7 @@ def test_every_ratio_rule_has_an_oracle(name):
     assert name in map(name_of, SURROGATES), f"write {name}'s loss in tests/oracle.py"
 
 
-@pytest.mark.parametrize("name", CATALOGUE)
+@pytest.mark.parametrize("name", ONE_TURN)
 def test_every_entry_with_its_own_rule_on_stale_tempered_samples(name):
     task = random_task("eos", 5)
     agree(task, name, 3, random_policies(task, 5, stale=True, tempered=True))

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from rl4llm.analyses.comparison import compare
+from rl4llm.analyses.comparison import Row, compare
 from rl4llm.analyses.fixed_points import fixed_point
-from rl4llm.audit import listing
+from rl4llm.audit import small_task
 from rl4llm.audit.bench import Bench, Crash, batches
 from rl4llm.audit.identity import naming
 from rl4llm.audit.identity.extras import AbsoluteKl, LateKl
 from rl4llm.audit.identity.model import BY_LONGEST, Identity, Model
-from rl4llm.audit.listing import Bias
 from rl4llm.audit.results.findings import Skip
 from rl4llm.errors import Rl4llmError
 from rl4llm.estimators.aggregations import aggregation
@@ -26,6 +25,43 @@ from rl4llm.tasks.catalogue import make_task
 
 _LARGEST_GROUP = 16
 """Keeps the exact sums over groups to a second or two."""
+
+
+# Smaller departures from the true gradient get no words: an angle in radians, and a share of its size.
+_ANGLE, _SIZE = 1.4e-3, 1e-5
+# A smaller KL is what rounding leaves of 0.
+_NO_KL = 1e-12
+
+
+@dataclass(frozen=True)
+class Bias:
+    """Against the true gradient, on policy, with the figures that `rl4llm compare` defines.
+
+    Attributes:
+        stderr: the figures' standard errors, if they are sampled.
+        reason: why any figure is None.
+    """
+
+    task: str
+    group_size: int
+    scale: float | None
+    cosine: float | None
+    variance: float | None
+    useful_snr: float | None
+    exact: bool = True
+    stderr: Mapping[str, float | None] | None = None
+    reason: str | None = None
+
+    @classmethod
+    def of(cls, task: str, row: Row, factor: float = 1.0) -> Bias:
+        """For `factor` times the row's estimator."""
+        sign = float(np.sign(factor))
+        powers = {"scale": factor, "cosine": sign, "variance": factor * factor, "useful_snr": sign}
+        figures = {name: _times(getattr(row, name), by) for name, by in powers.items()}
+        stderr = row.stderr and {name: _times(row.stderr[name], abs(by)) for name, by in powers.items()}
+        lost = [name for name in powers if figures[name] is None and getattr(row, name) is not None]
+        reason = f"the {lost[0]} is beyond the range of float64" if lost else row.reason
+        return cls(task, row.group_size, **figures, exact=row.exact, stderr=stderr, reason=reason)
 
 
 @dataclass(frozen=True)
@@ -77,23 +113,21 @@ def _exact(bench: Bench, model: Model) -> Consequences:
     # The task's own longest length stands in for the target's.
     estimator = replace(estimator, aggregation=aggregation(naming.aggregation_of(model)))
     factor = naming.own_scale(model) * (size if model.scaling in ("rows", "group size") else 1)
-    rows = []
+    plain = replace(estimator, kl=None, entropy_bonus=0.0)
     try:
-        for task in ("default", "eos"):
-            plain = replace(estimator, kl=None, entropy_bonus=0.0)
-            row = compare([plain], task, group_size=size).rows[-1]
-            rows.append(
-                Bias(task, size, _times(row.scale, factor), _times(row.cosine, np.sign(factor)),
-                     _times(row.variance, factor**2), _times(row.useful_snr, np.sign(factor)), row.exact)
-            )  # fmt: skip
+        rows = {task: compare([plain], task, group_size=size).rows[-1] for task in ("default", "eos")}
     except Rl4llmError:
         return _listed(bench)
+    bias = tuple(Bias.of(task, row, factor) for task, row in rows.items())
+    about = [_about(each, rows[each.task].rounding) for each in bias]
     rest, resting = _rest(bench, estimator, model, size) if factor > 0 else (None, [])
-    return Consequences("exact engine", (*assumed, *_about(rows), *resting), tuple(rows), rest)
+    return Consequences("exact engine", (*assumed, *about, *resting), bias, rest)
 
 
 def _times(value: float | None, factor: float) -> float | None:
-    return None if value is None else float(value * factor)
+    if value is None or (value and not 1e-300 < abs(value * factor) < np.inf):
+        return None
+    return float(value * factor)
 
 
 def _trainable(model: Model) -> tuple[Estimator, list[str]]:
@@ -156,31 +190,42 @@ def _rest(bench: Bench, estimator: Estimator, model: Model, size: int) -> tuple[
         return None, [f"{at} nothing holds it: on the default task it runs on until tokens are ruled out."]
     if not row.converged or row.reward is None or row.kl_to_ref is None or row.kl_to_optimal is None:
         return None, [f"{at} its fixed point is not known: {row.note}."]
-    rest = Rest(estimator.beta, row.reward, row.kl_to_ref, row.kl_to_optimal)
+    to_ref, to_optimal = (each if each > _NO_KL else 0.0 for each in (row.kl_to_ref, row.kl_to_optimal))
+    rest = Rest(estimator.beta, row.reward, to_ref, to_optimal)
     where = "at π*" if rest.kl_to_optimal < 1e-6 else f"{rest.kl_to_optimal:.2g} nats from π*"
+    away = f"{to_ref:.3g}" if to_ref else f"under {_NO_KL:g}"
     return rest, [
         f"{at} it rests {where}, the best policy for that β, on the default "
-        f"task: reward {rest.reward:.3g}, {rest.kl_to_ref:.3g} nats from the reference."
+        f"task: reward {rest.reward:.3g}, {away} nats from the reference."
     ]
 
 
 def _listed(bench: Bench) -> Consequences:
-    row, how = listing.bias_and_variance(bench)
-    return Consequences("the target itself", (how, *_about([row])), (row,))
+    row, how = small_task.measured(bench)
+    bias = Bias.of("small", row)
+    return Consequences("the target itself", (how, _about(bias, row.rounding)), (bias,))
 
 
-def _about(rows: list[Bias]) -> Iterator[str]:
-    for row in rows:
-        where = f"On the {row.task} task" + ", where lengths vary," * (row.task != "default")
-        if row.scale is None or row.cosine is None:
-            yield f"{where} its expected gradient is 0."
-        elif row.cosine < 1 - 1e-6:
-            angle = np.degrees(np.arccos(np.clip(row.cosine, -1, 1)))
-            yield f"{where} its expected gradient points {angle:.3g}° away from the true one."
-        elif abs(row.scale - 1) < 1e-5:
-            yield f"{where} it is unbiased."
-        else:
-            yield f"{where} it follows the true gradient, scaled by {row.scale:.3g}."
+def _about(bias: Bias, rounding: float | None) -> str:
+    """`rounding` bounds the figures' relative error."""
+    where = f"On the {bias.task} task" + (", where lengths vary," if bias.task != "default" else "")
+    if bias.scale == 0 and bias.cosine is None and bias.exact:
+        return f"{where} its expected gradient is 0."
+    if bias.scale is None or bias.cosine is None:
+        return f"{where} its direction is not known: {bias.reason}."
+    if bias.stderr is not None:
+        scale, cosine = (
+            f"{getattr(bias, key):.3f} ± {bias.stderr[key] or 0:.1g}" for key in ("scale", "cosine")
+        )
+        return (
+            f"{where} sampling gives it a cosine of {cosine} with the true gradient, and a scale of {scale}."
+        )
+    angle = np.arccos(np.clip(bias.cosine, -1, 1))
+    if angle > max(_ANGLE, 10 * (rounding or 0.0)):
+        return f"{where} its expected gradient points {np.degrees(angle):.3g}° away from the true one."
+    if abs(bias.scale - 1) < max(_SIZE, rounding or 0.0):
+        return f"{where} it is unbiased."
+    return f"{where} it follows the true gradient, scaled by {bias.scale:.3g}."
 
 
 def _first_step(bench: Bench) -> Iterator[str]:
