@@ -112,10 +112,12 @@ def test_no_rounding_is_shown_at_a_tiny_beta_or_a_large_scale(seed):
 
     identity, found = worked_out(scaled)
     plain = {row.task: rl4llm.compare("rloo", row.task).rows[-1] for row in found.bias if row.task != "small"}
+    by_length = "use each task's own" in found.sentences[0]
     for row in found.bias:
-        assert (row.scale, row.cosine) == pytest.approx((factor, 1), rel=1e-4, abs=0)
+        times = 1 / rl4llm.make_task(row.task).language.length if by_length else factor
+        assert (row.scale, row.cosine) == pytest.approx((times, 1), rel=1e-4, abs=0)
         if row.task in plain:
-            assert row.variance == pytest.approx(factor**2 * plain[row.task].variance, rel=1e-4, abs=0)
+            assert row.variance == pytest.approx(times**2 * plain[row.task].variance, rel=1e-4, abs=0)
     text = " ".join(found.sentences)
     assert "°" not in text
     assert "nothing holds" not in text

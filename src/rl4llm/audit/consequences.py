@@ -110,7 +110,8 @@ def _exact(bench: Bench, model: Model) -> Consequences:
     size = min(traits.trained_group_size or traits.group_size or 8, _LARGEST_GROUP)
     estimator, assumed = _trainable(model)
     size = max(size, estimator.min_group)
-    # The task's own longest length stands in for the target's.
+    if naming.aggregation_of(model) == "max-length":
+        assumed.append("These figures take its divisor for a longest length, and use each task's own.")
     estimator = replace(estimator, aggregation=aggregation(naming.aggregation_of(model)))
     factor = naming.own_scale(model) * (size if model.scaling in ("rows", "group size") else 1)
     plain = replace(estimator, kl=None, entropy_bonus=0.0)

@@ -22,7 +22,6 @@ from rl4llm.losses.target import Feature
 from rl4llm.losses.target_code import TargetCode
 from rl4llm.tasks.multi_turn import History, multi_turn_task
 
-
 CHANCES = np.array([0.6, 0.3, 0.55])
 """Of token a at the start, after a, and after b."""
 _RESPONSES, _MOST_IN_ORDER, _MOST_CALLS = 4, 300, 1200

@@ -107,7 +107,9 @@ def _longest(model: Model) -> int | None:
     ):
         return None
     length = round(1 / model.scale)
-    return length if abs(length * model.scale - 1) < 1e-5 and not model.only_advantages else None
+    # Any small enough factor is near 1/L for some L, so a large one must also be a round number.
+    likely = length < 20_000 or (length <= 2**20 and 0 in (length % 1000, length % 1024))
+    return length if likely and abs(length * model.scale - 1) < 1e-5 and not model.only_advantages else None
 
 
 def aggregation_of(model: Model) -> str:
