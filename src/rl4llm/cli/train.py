@@ -68,8 +68,8 @@ def train(
                 seeds=range(first, first + count),
                 keep_policies=keep_policies,
                 rescue=partial.append,
-                save=keeper and keeper.try_to_save,
-                resume=keeper and keeper.found,
+                save=keeper.try_to_save if keeper else None,
+                resume=keeper.found if keeper else None,
                 **options,
             )
     finally:
@@ -109,7 +109,7 @@ def _report(
 ) -> None:
     try:
         # The run is saved first: a second Ctrl-C then costs only what can be drawn again.
-        saved = keeper and keeper.save(training)
+        saved = keeper.save(training) if keeper else None
     finally:
         print(training_json(training)) if json else training_summary(training, per_prompt=per_prompt).show()
     if saved:

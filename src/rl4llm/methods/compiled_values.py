@@ -11,7 +11,6 @@ from rl4llm.core.kernels import compiled
 from rl4llm.core.rollouts import Rollouts
 from rl4llm.core.task import Task
 from rl4llm.estimators.advantages import baselines
-from rl4llm.estimators.advantages.optimal import shares_positions
 from rl4llm.estimators.advantages.stepwise import NO_SURPRISE, exact_advantages
 from rl4llm.estimators.estimator import Estimator
 from rl4llm.methods.compiled import CompiledCohort, Tables, softmax
@@ -36,8 +35,6 @@ def values_twin(
     """What gives `Batch.values` under the cohort's policies as they then are; None if it has no twin."""
     source, kl = estimator.advantage.structure.source, estimator.reward_kl
     if source is None or source[0] not in _TWINS or task.language.branches > 1:
-        return None
-    if source[0] is baselines.prompt_optimal and shares_positions(task, task.reference):
         return None
     if kl and (kl.structure.on_edges is None or kl.structure.exponential or kl.frozen):
         return None
@@ -101,7 +98,6 @@ def _surprises(cohort: CompiledCohort, payments: Payments, rollouts: Rollouts) -
 _TWINS: dict[object, Twin] = {
     baselines.prompt_value: lambda cohort, payments, _: _at_start(_pass(cohort, payments, 1)[0, ..., 0]),
     baselines.prompt_optimal: _prompt_optimal,
-    baselines.logit_optimal: _prompt_optimal,
     baselines.greedy_reward: _greedy_reward,
     exact_advantages: _surprises,
     baselines.state_value: lambda cohort, payments, at: _at_states(_pass(cohort, payments, 1)[0], at),
