@@ -6,6 +6,7 @@ import numpy as np
 
 from rl4llm.audit.bench import Bench, divergences
 from rl4llm.audit.checks import distillation
+from rl4llm.audit.identity.expectation import difference
 from rl4llm.audit.results.findings import Check, Skip
 from rl4llm.core.spelling import canonical, parse_call
 from rl4llm.errors import UsageError, number, unknown
@@ -22,12 +23,7 @@ def estimator(bench: Bench) -> Check:
             "--expect names an estimator or a divergence, and this is a critic's loss: leave it out"
         )
     try:
-        if kind == "distillation":
-            differs = _other_divergence(bench, spelling)
-        else:
-            from rl4llm.audit.identity.expectation import difference
-
-            differs = difference(bench, spelling)
+        differs = (_other_divergence if kind == "distillation" else difference)(bench, spelling)
     except Skip as reason:
         # Whoever gates on this must not take "could not tell" for "yes".
         differs = f"it could not be compared with that, as {reason}"
