@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from rl4llm.audit.bench import Bench, Crash, batches
 from rl4llm.audit.bench.declared import never
-from rl4llm.audit.checks.ranks import KIND
+from rl4llm.audit.checks import ranks
 from rl4llm.audit.results.findings import Check, Skip, Status, example
 from rl4llm.losses.script import Script
 from rl4llm.losses.target import Feature
 
-__all__ = ["CHECKS", "KIND"]
+KIND = ranks.KIND
 
 
 def idle_rank(bench: Bench) -> Check:
