@@ -212,10 +212,17 @@ def test_a_loss_with_dice_or_memory_is_not_called_exact(loss):
 
 def test_a_cast_to_float32_is_stated():
     def cast(logprobs, mask, rewards):
-        return -(rewards[:, None].float() * logprobs.float().exp() * mask).sum(1).mean()
+        return -((rewards.float() - 0.1)[:, None] * logprobs * mask.float()).sum(1).mean()
 
     assert rl4llm.compare(cast, PAIR, group_size=2).rows[0].precision == "float32"
     assert rl4llm.compare(unpacked, PAIR, group_size=2).rows[0].precision is None
+
+
+def test_a_loss_that_learns_only_from_failed_groups_has_a_gradient():
+    def unlikelihood(logprobs, mask, rewards):
+        return (rewards.max() == 0) * (logprobs * mask).sum(1).mean()
+
+    assert rl4llm.compare(unlikelihood, PAIR, group_size=2).rows[0].scale > 0
 
 
 def test_trajectory_balance_rests_at_the_optimum():

@@ -5,6 +5,7 @@ import pytest
 
 import rl4llm
 from rl4llm.errors import UsageError
+from rl4llm.estimators.inputs import INPUTS, RATIO_INPUTS
 from rl4llm.report.verdicts import notes, sentences
 
 TASK = rl4llm.make_task("default", vocab=2, length=2, targets=[0, 1])
@@ -56,8 +57,15 @@ def test_a_first_parameter_gets_what_its_name_means():
         for each in (lambda token_rewards: token_rewards[:, ::-1].cumsum(1)[:, ::-1], "reward-to-go")
     )
     np.testing.assert_allclose(own.variance, twin.variance)
-    with pytest.raises(UsageError, match="an input of a torch loss"):
-        rl4llm.estimator(lambda advantages: advantages)
+
+
+def test_no_name_with_another_meaning_is_given_the_rewards():
+    pytest.importorskip("torch")
+    from rl4llm.losses import inputs
+
+    for name in {*inputs.INPUTS, *RATIO_INPUTS, "prompt", "history", "prefix", "ids", "beta"} - set(INPUTS):
+        with pytest.raises(UsageError):
+            rl4llm.estimator(eval(f"lambda {name}: {name}"))
 
 
 @pytest.mark.parametrize(

@@ -191,7 +191,7 @@ def compare(
     if isinstance(policies.current, NetworkPolicy):
         rows = _beside_a_table(rows, setting, cells, pass_rates, samples, seed)
     conditions = _conditions(at, staleness, Sampler(temperature, top_k, sampler_noise))
-    return Comparison(tuple(rows), task, policies, tuple(chosen), conditions, left_out)
+    return Comparison(tuple(rows), task, policies, tuple(chosen), conditions, tuple(dict.fromkeys(left_out)))
 
 
 def _pass_rates(setting: Setting) -> Array:

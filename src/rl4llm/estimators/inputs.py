@@ -21,9 +21,15 @@ INPUTS = (*RESPONSE_INPUTS, *POLICY_INPUTS, "entropies", "sum_pi_squared", "mask
 # Of a torch loss, and not of a NumPy advantage.
 LOSS_INPUTS = (
     "advantages", "token_advantages", "values", "group_ids", "group_size", "total_tokens", "total_rows",
-    "logits", "token_ids", "temperature", "cu_seqlens", "teacher_logits", "teacher_logprobs",
+    "logits", "token_ids", "temperature", "cu_seqlens", "teacher_logits", "teacher_logprobs", "returns",
+    "old_values", "advantage_mask", "trajectory_ids", "world_size",
 )  # fmt: skip
 RATIO_INPUTS = ("probs", "old_probs", "sampler_probs", "sign")
+# What the functions that define a task are given, and what options are called.
+OTHER_NAMES = (
+    "prompt", "prompts", "history", "prefix", "position", "response", "responses", "ids", "task", "policy",
+    "beta", "ratio", "kl",
+)  # fmt: skip
 
 
 def symmetric(function: F) -> F:

@@ -190,7 +190,9 @@ def _of_object(found: Any, name: str, settings: Mapping[str, Any]) -> Recipe:
     if losses.is_for_torch(found, settings):
         pieces = WHOLE_LOSS if losses.takes_advantages(found) else _SHARED
         own = options - {"advantages", "token_advantages", "logits", "total_tokens"} | {"separable"}
-        return Recipe(name, partial(losses.of_function, found, name), own, pieces)
+        return Recipe(
+            name, partial(losses.of_function, found, name), own, pieces, open_ended=losses.takes_any(found)
+        )
     return Recipe(name, lambda own: Estimator(Function(found, name, own)), options)
 
 

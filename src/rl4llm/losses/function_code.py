@@ -8,19 +8,21 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 
-from rl4llm.core.arrays import Array, log_softmax
+from rl4llm.core.arrays import Array
 from rl4llm.core.chance import Dice
 from rl4llm.core.usercode import describe
 from rl4llm.errors import UsageError
 from rl4llm.estimators.advantages.function import brief
-from rl4llm.estimators.batch import POLICIES, Batch
+from rl4llm.estimators.batch import Batch
 from rl4llm.estimators.inputs import file_of
 from rl4llm.losses.call import Call, working_call
 from rl4llm.losses.estimator import Ascent
 from rl4llm.losses.inputs import EOS_NAMES
 from rl4llm.losses.precision import Lifted
-from rl4llm.losses.script import ROLES, Outcome, Script
+from rl4llm.losses.script import Outcome, Script
+from rl4llm.losses.staging import script_of, trial_script, variations
 
 # What a group is forecast to take: where torch.vmap can run the loss, and where it is called batch by batch.
 _MAPPED, _LOOPED = 2e-5, 4e-4
@@ -47,16 +49,17 @@ class FunctionCode:
         self.reads = frozenset({"logprobs", *(read for read, names in _READS.items() if call.names(*names))})
         self._mapped = self._shift_free = False
         trial, other = self._working()
-        found = self._one_by_one(trial, 1)
-        self.gives_advantages = found.loss is None
-        if not self.gives_advantages and not self._moves(trial, other):
+        with _Narrow() as narrow:
+            found = self._one_by_one(trial, 1)
+            self.gives_advantages = found.loss is None
+            moves = [self._moves(each) for each in variations(trial, other)]
+        if not self.gives_advantages and not any(moves):
             raise UsageError(
                 f"{name} has no gradient in logprobs, entropies or logits: "
                 "look for a detach(), an item() or torch.no_grad() on the way to the loss"
             )
-        if _fits(found, torch.bfloat16) or _fits(found, torch.float16):
-            self.call = self.call.having(lifted=True)
-        self.precision = "float32" if _fits(found, torch.float32) else "float64"
+        self.call = self.call.having(lifted=bool(narrow.found - {torch.float32}))
+        self.precision = "float32" if narrow.found else "float64"
         if found.logit_gradient is not None:
             sums, largest = found.logit_gradient.sum(-1), np.abs(found.logit_gradient).max()
             self._shift_free = np.abs(sums).max() <= 1e-6 * largest
@@ -67,7 +70,7 @@ class FunctionCode:
         """Two trial batches of a size that it accepts, once `call` has conventions that it accepts."""
         first = None
         for size in (4, 8, 2, 16, 3, 5, 6, 32, 64):
-            trial, other = (script_of(*_trial(size, seed)) for seed in (0, 1))
+            trial, other = (trial_script(size, seed) for seed in (0, 1))
             try:
                 with torch.random.fork_rng(devices=()):
                     self.call = working_call(self.call, trial)
@@ -77,8 +80,11 @@ class FunctionCode:
         assert first is not None
         raise UsageError(f"{self.name} raised {describe(first, file_of(self.function))}") from first
 
-    def _moves(self, *trials: Script) -> bool:
-        return any(self._run(each, 1).gradient(each).any() for each in trials)
+    def _moves(self, trial: Script) -> bool:
+        """A failure is no fault here, since the task may have no such group."""
+        with suppress(UsageError):
+            return bool(self._run(trial, 1).gradient(trial).any())
+        return False
 
     @property
     def _stackable(self) -> bool:
@@ -211,93 +217,19 @@ class FunctionCode:
         return self.call.outcome(script, arrays, float(values[0][0]))
 
 
-def script_of(batch: Batch, advantages: Array) -> Script:
-    """Batches of shape (batch, group, member, ...) as rows, with 0 in every slot of padding."""
+class _Narrow(TorchFunctionMode):
+    """Collects the precisions below float64 in which arrays of fractions are held. A mask is none."""
 
-    def rows(array: Array) -> Array:
-        return array.reshape(-1, *array.shape[3:])
+    def __init__(self) -> None:
+        super().__init__()
+        self.found: set[torch.dtype] = set()
 
-    mask, (batches, groups, size) = rows(batch.mask), batch.rewards.shape
-    picked = {
-        f"{role}_logprobs": rows(batch.logprobs_of(name))
-        for role, name in zip(ROLES, _POLICY_OF, strict=True)
-    }
-    extras = picked | {
-        "logprobs": picked["current_logprobs"],
-        "token_advantages": rows(advantages * batch.mask),
-        "token_rewards": rows(batch.paid),
-    }
-    tables = dict.fromkeys(ROLES, np.broadcast_to(0.0, (*mask.shape, 1)))
-    tokens = ids = np.zeros(mask.shape, dtype=int)
-    if batch.tokens is not None:
-        ids = extras["tokens"] = rows(batch.tokens)
-    # Padding repeats the end token, as in most trainers. A task without one has an id that never occurs.
-    vocab = int(ids.max()) + 1 if batch.distributions is None else batch.distributions.shape[-1]
-    eos = vocab if batch.eos is None else batch.eos
-    extras["token_ids"] = np.where(mask, ids, batch.eos or 0)
-    if batch.distributions is not None:
-        every = rows(batch.distributions)
-        tables = {
-            role: every[..., POLICIES.index(name), :] for role, name in zip(ROLES, _POLICY_OF, strict=True)
-        }
-        tokens = extras["token_ids"]
-    for name in ("turns", "states", "observations"):
-        if (array := getattr(batch, name, None)) is not None:
-            extras[name] = rows(array)
-    return Script(
-        token_ids=tokens,
-        lengths=rows(batch.lengths),
-        mask=mask,
-        tables=tables,
-        rewards=rows(batch.rewards),
-        advantages=rows(advantages[..., 0]),
-        group_ids=np.arange(batches * groups).repeat(size),
-        values=np.zeros(mask.shape) if batch.values is None else rows(batch.values),
-        eos_id=eos,
-        pad_id=eos,
-        junk={"entropies": np.zeros(mask.shape)},
-        extras=extras,
-    )
-
-
-_POLICY_OF = tuple("reference" if role == "ref" else role for role in ROLES)
-
-
-def _trial(size: int, seed: int) -> tuple[Batch, Array]:
-    """One group in which everything varies, and its advantages."""
-    rng, shape, vocab = np.random.default_rng(seed), (1, 1, size, 5), 12
-    lengths = 5 - np.arange(size) % 3
-    mask, tokens = np.broadcast_to(np.arange(5) < lengths[:, None], shape), rng.integers(10, size=shape)
-    tokens[0, 0, np.arange(size), lengths - 1] = vocab - 1
-    # The policies are close enough that no clip takes away the whole gradient.
-    tables = log_softmax(
-        rng.normal(size=(*shape, 1, vocab))
-        + 1e-4 * rng.normal(size=(*shape, 4, vocab)) * [[0], [1], [1], [3e3]]
-    )
-    picked = np.take_along_axis(tables, tokens[..., None, None], -1)[..., 0] * mask[..., None]
-    rewards = rng.permutation(np.arange(size) % 2)[None, None].astype(float)
-    batch = Batch(
-        mask,
-        rewards,
-        logprobs=picked[..., 0],
-        old_logprobs=picked[..., 1],
-        sampler_logprobs=picked[..., 2],
-        ref_logprobs=picked[..., 3],
-        values=rng.random(shape) * mask,
-        tokens=np.where(mask, tokens, -1),
-        distributions=tables,
-        eos=vocab - 1,
-    )
-    return batch, rewards[..., None] - rng.uniform(0.3, 0.7)
-
-
-def _fits(found: Outcome, dtype: torch.dtype) -> bool:
-    """Whether a gradient came through this precision, as it does if the code casts its inputs to it."""
-    gradient = torch.tensor(found.weights if found.logit_gradient is None else found.logit_gradient)
-    # Round numbers, such as rewards over the group size, fit any precision.
-    return len(gradient.unique()) > 2 + len(gradient) and bool(
-        (gradient.to(dtype).double() == gradient).all()
-    )
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        narrow = torch.is_tensor(result) and result.dtype in (torch.float32, torch.bfloat16, torch.float16)
+        if narrow and result.ndim and (result != result.round()).any():
+            self.found.add(result.dtype)
+        return result
 
 
 def _summing_to_zero(gradient: Array, logprobs: Array) -> Array:

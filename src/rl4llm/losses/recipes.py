@@ -1,5 +1,6 @@
 """Torch losses and installed trainers, for the resolver. Torch is imported only when one is built."""
 
+import inspect
 import sys
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -63,6 +64,11 @@ def _imports_torch(function: Callable[..., Any]) -> bool:
 
 def takes_advantages(function: Callable[..., Any]) -> bool:
     return not parameters_of(function).keys().isdisjoint(("advantages", "token_advantages", "values"))
+
+
+def takes_any(function: Callable[..., Any]) -> bool:
+    parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
+    return any(each.kind is each.VAR_KEYWORD for each in parameters)
 
 
 def of_function(function: Callable[..., Any], name: str, options: dict[str, Any]) -> Loss:

@@ -17,6 +17,7 @@ from rl4llm.estimators.batch import OPTIONAL_INPUTS, Batch, Group
 from rl4llm.estimators.inputs import (
     INPUTS,
     LOSS_INPUTS,
+    OTHER_NAMES,
     POLICY_INPUTS,
     RATIO_INPUTS,
     RESPONSE_INPUTS,
@@ -53,7 +54,12 @@ class Function(Advantage):
                     f"name it rewards if that is what it is, or choose from {', '.join(INPUTS)}"
                 )
             near = difflib.get_close_matches(name, INPUTS, n=1)
-            if place == 0 and "rewards" not in wiring and near in ([], ["rewards"]):
+            if (
+                place == 0
+                and "rewards" not in wiring
+                and near in ([], ["rewards"])
+                and name not in OTHER_NAMES
+            ):
                 wiring[name] = "rewards"
                 continue
             fix = f"did you mean {near[0]}? Otherwise" if near else f"it can name {', '.join(INPUTS)};"
