@@ -256,6 +256,7 @@ def write_comparison(comparison: Comparison, folder: Path) -> list[Path]:
         notes=verdicts.notes(comparison),
         transfer=_transfer(comparison),
         positions=placed and (style.inline_svg(position_figure(placed)), positions(placed)),
+        by_turn=all(row.turns for row in placed),
         details=details(comparison),
     )
     return [
