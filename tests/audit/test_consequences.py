@@ -121,7 +121,8 @@ def test_no_rounding_is_shown_at_a_tiny_beta_or_a_large_scale(seed):
     text = " ".join(found.sentences)
     assert "°" not in text
     assert "nothing holds" not in text
-    if identity.matches:
+    assert "no KL term" not in text
+    if "beta" in identity.constants:
         assert identity.constants["beta"] == pytest.approx(beta, rel=1e-3, abs=0)
     if rest := found.fixed_point:
         rates = np.array([row.pass_rate for row in rl4llm.compare("rloo").rows[:-1]], dtype=np.longdouble)
@@ -148,3 +149,16 @@ def test_a_figure_that_rounding_swamps_is_null_with_its_reason(offset):
         assert (row.scale, row.cosine, row.useful_snr) == (None, None, None)
         assert "lost to rounding" in row.reason
         assert found.sentences[1].endswith(f"its direction is not known: {row.reason}.")
+
+
+@pytest.mark.parametrize(
+    ("beta", "factor", "words"),
+    [(1e-13, 1, "KL term is too small to measure"), (0.05, 1e-13, "scaled by 1e-13")],
+)
+def test_a_kl_term_below_the_audits_resolution_is_not_denied(beta, factor, words):
+    def scaled(logprobs, ref_logprobs, mask, rewards, group_size):
+        return factor * TEXTBOOK["rloo"](logprobs, ref_logprobs, mask, rewards, group_size, beta)
+
+    text = " ".join(worked_out(scaled)[1].sentences)
+    assert words in text
+    assert "no KL term" not in text

@@ -21,6 +21,7 @@ from rl4llm.estimators.catalogue import CATALOGUE
 from rl4llm.estimators.estimator import Estimator
 from rl4llm.estimators.kl import kl_term
 from rl4llm.estimators.ratios.base import NO_RATIO
+from rl4llm.losses.target import Feature
 from rl4llm.tasks.catalogue import make_task
 
 _LARGEST_GROUP = 16
@@ -178,6 +179,8 @@ def _rest(bench: Bench, estimator: Estimator, model: Model, size: int) -> tuple[
         estimator = twin
     if isinstance(estimator.kl, AbsoluteKl):
         return None, ["The exact engine has no fixed point for a KL term of this form."]
+    if not estimator.beta and _feels_the_reference(bench):
+        return None, ["Its KL term is too small to measure, so its fixed point is not known."]
     if not estimator.beta:
         return None, ["It has no KL term, so nothing holds it near the reference."]
     estimator = _in_one_aggregation(bench, estimator, model, size)
@@ -193,12 +196,20 @@ def _rest(bench: Bench, estimator: Estimator, model: Model, size: int) -> tuple[
         return None, [f"{at} its fixed point is not known: {row.note}."]
     to_ref, to_optimal = (each if each > _NO_KL else 0.0 for each in (row.kl_to_ref, row.kl_to_optimal))
     rest = Rest(estimator.beta, row.reward, to_ref, to_optimal)
-    where = "at π*" if rest.kl_to_optimal < 1e-6 else f"{rest.kl_to_optimal:.2g} nats from π*"
+    where = "at π*" if to_optimal <= min(1e-6, 1e-4 * to_ref) else f"{rest.kl_to_optimal:.2g} nats from π*"
     away = f"{to_ref:.3g}" if to_ref else f"under {_NO_KL:g}"
     return rest, [
         f"{at} it rests {where}, the best policy for that β, on the default "
         f"task: reward {rest.reward:.3g}, {away} nats from the reference."
     ]
+
+
+def _feels_the_reference(bench: Bench) -> bool:
+    if not bench.has(Feature.REF):
+        return False
+    quiet = batches.without_signal(bench.batch())
+    moved = batches.shifted(quiet, ref=batches.noise(quiet, 0.5, 1))
+    return not np.array_equal(bench.weights(moved), bench.weights(quiet), equal_nan=True)
 
 
 def _listed(bench: Bench) -> Consequences:

@@ -20,6 +20,10 @@ from rl4llm.audit.results.findings import Skip
 from rl4llm.losses.target import Feature
 
 
+# Gradients that differ by less than 1e-12 count as equal, so below this overall factor anything would match.
+_SMALLEST = 1e-10
+
+
 @remembered
 def identify(bench: Bench) -> tuple[Identity, Model | None]:
     """The identity, and the model if it holds on policy, which is all that consequences need."""
@@ -51,6 +55,8 @@ def fitted(bench: Bench) -> Fit:
     differs = naming.ADVANTAGE if residual > MATCH else None
     if residual > naming.FAR:
         return Fit(model, residual, differs, False)
+    if abs(model.scale) < _SMALLEST:
+        raise Skip("its gradient is too small to tell its pieces apart")
     model, side = side_terms.fit(bench, model)
     if differs is None and side is not None:
         differs, residual = side
