@@ -139,11 +139,13 @@ def _given(keys, weights, values):
     return (top / bottom.clamp(min=1e-300))[keys]
 
 
-def _per_case(name, options, task, cases, paid, logprobs):
+def _per_case(name, options, task, cases, paid, logprobs, rows):
     """The advantages that ignore the group, (case, token), or None."""
     chance, to_go, total = cases.chance(logprobs)[:, None] * cases.mask, _to_go(paid), paid.sum(-1, True)
     probs = logprobs.exp()[cases.prompts[:, None], cases.states]
-    energy = ((torch.eye(task.language.vocab)[cases.tokens] - probs) ** 2).sum(-1)
+    scores = torch.eye(task.language.vocab)[cases.tokens] - probs
+    energy, read = (scores**2).sum(-1), rows[cases.states]
+    overlaps = scores @ scores.mT * (read[:, :, None] == read[:, None]) * cases.mask[:, None]
     prompt = cases.prompts[:, None].expand_as(paid)
     state = prompt * task.language.n_states + cases.states
     value = _given(state, chance, to_go) * cases.mask
@@ -158,6 +160,7 @@ def _per_case(name, options, task, cases, paid, logprobs):
         "reinforce": total,
         "value-baseline": total - value[:, :1],
         "optimal-baseline": total - _given(prompt, chance * energy, total),
+        "parameter-optimal-baseline": total - _given(prompt, chance * overlaps.sum(-1), total),
         "remax": total - _given(cases.prompts, greedy, total[:, 0])[:, None],
         "reward-to-go": to_go,
         "reinforce++": to_go,
@@ -387,7 +390,7 @@ def _gradients(task, name, options, policies, cases, batches):
     paid = cases.paid - beta * {"k1-reward": gap, "k3-reward": _k3(gap)}.get(kl, 0.0)
     mask = cases.mask[batches]
     lengths = mask.sum(-1, True)
-    advantage = _per_case(name, options, task, cases, paid, current)
+    advantage = _per_case(name, options, task, cases, paid, current, _rows(task, policies.current))
     if advantage is None:
         rewards = paid.sum(-1)[batches]
         advantage = _per_group(name, options, rewards, lengths[..., 0], mask.shape[-1])[..., None]
