@@ -44,9 +44,8 @@ def measure() -> Rows:
             task = make_task(name, **options)
             yield from tagged(curves(train("rloo", task, **how)[0], ["reward"]), "on policy", task=name)
             for cause, level, rule in trials:
-                (run,) = train(
-                    f"rloo(ratio={rule}{OPTIONS.get(rule, '')})", task, **how | {cause: level}
-                ).runs
+                off: dict[str, Any] = {cause: level}
+                run = train(f"rloo(ratio={rule}{OPTIONS.get(rule, '')})", task, **how, **off)[0]
                 ends = (row for row in curves(run, ["reward"]) if row["step"])
                 shown = UNCORRECTED if rule == "none" else rule
                 yield from tagged(ends, cause, task=name, rule=shown, level=level)
@@ -89,7 +88,8 @@ def draw(data: Data) -> Figure:
             for level, look in shades(levels, _NAMES[cause]).items():
                 ends = {rule: own.value("reward") for rule, own in levels[level].by("rule").items()}
                 errors = [end.stderr or 0 for end in ends.values()]
-                each.errorbar(list(ends.values()), list(ends), xerr=errors, **look | {"linestyle": ""})
+                look["linestyle"] = ""
+                each.errorbar(list(ends.values()), list(ends), xerr=errors, **look)
             each.axvline(
                 data.value("reward", part="on policy", task=task, step=STEPS),
                 label="trained on policy",

@@ -108,7 +108,7 @@ class _Drawing(Figure):
         return picture.getvalue()
 
 
-def _stripping(names: Callable[[float, int], str]) -> Callable[[float, int], str]:
+def _stripping(names: Callable[..., str]) -> Callable[..., str]:
     return lambda x, place: printable_lines(names(x, place))
 
 
