@@ -65,8 +65,8 @@ def swept(path, cli):
     return rows
 
 
-# What opens each kind of sample, and gives something that is not empty. The library reads back runs, audits and
-# probe logs; tests/sweep resumes the sweeps; the others are for users' own programs.
+# What opens each kind of sample, and gives something that is not empty. The library reads back runs, audits
+# and probe logs; tests/sweep resumes the sweeps; the others are for users' own programs.
 OPENERS = {
     "run": lambda path, cli: load_training(path).rows() and cli("plot", path, "--out", "run.png").status == 0,
     "audit": lambda path, cli: cli("audit", "--diff", path, path).status == 0,

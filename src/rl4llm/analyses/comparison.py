@@ -1,15 +1,13 @@
 """`compare`: what estimators optimise and how noisy they are, as rows of figures."""
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from rl4llm.analyses.beside import as_table
-from rl4llm.analyses.positions import views
+from rl4llm.analyses.rows import Row, beside_a_table, rows_of, with_positions
 from rl4llm.analyses.staleness import stale_policies
 from rl4llm.core.arrays import Array, dots
 from rl4llm.core.network import NetworkPolicy
@@ -25,61 +23,12 @@ from rl4llm.estimators.bound import Bound
 from rl4llm.estimators.catalogue import BASIC, CATALOGUE
 from rl4llm.estimators.estimator import Estimator
 from rl4llm.estimators.resolver import PIECES, EstimatorLike
-from rl4llm.exact.engine import measure, sample_blocks
-from rl4llm.exact.figures import COST, HEADLINE, Figures, Truth, figures
+from rl4llm.exact.engine import sample_blocks
 from rl4llm.exact.response.base import Setting
 from rl4llm.exact.results import NoRoute
+from rl4llm.exact.truth import Truth
 from rl4llm.metrics import expected_reward
 from rl4llm.tasks.catalogue import make_task
-
-
-@dataclass(frozen=True)
-class Row:
-    """One estimator on one prompt, or on "all", at one group size. docs/compare.md defines each figure.
-
-    A figure is None where it is undefined, with a `reason`, or where it does not apply.
-    """
-
-    estimator: str
-    prompt: int | str
-    group_size: int
-    pass_rate: float
-    scale: float | None
-    cosine: float | None
-    variance: float | None
-    snr: float | None
-    useful_snr: float | None
-    exact: bool
-    route: str
-    stderr: Mapping[str, float | None] | None = None
-    samples: int | None = None
-    why_sampled: str | None = None
-    exact_mean: bool | None = None
-    reason: str | None = None
-    groups_per_batch: float | None = None
-    relative_weight: float | None = None
-    length_drift_right: float | None = None
-    length_drift_wrong: float | None = None
-    clipped: float | None = None
-    kept: float | None = None
-    transfer: float | None = None
-    precision: str | None = None
-    parameters: int | None = None
-    fit_kl: float | None = None
-    table: Mapping[str, Any] | None = None
-    sampled: Mapping[str, Any] | None = None
-    positions: Mapping[str, Sequence[float]] | None = None
-    rollouts: float | None = None
-    useful_snr_per_rollout: float | None = None
-    rounding: float | None = None
-    turns: Mapping[str, Sequence[float]] | None = None
-
-    def to_dict(self) -> dict[str, Any]:
-        """The row of `--json`. Keys that do not apply are left out."""
-        row = {each.name: getattr(self, each.name) for each in fields(self)}
-        if self.groups_per_batch == math.inf:
-            row["groups_per_batch"] = "inf"
-        return {key: value for key, value in row.items() if value is not None or key in (*HEADLINE, *COST)}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -181,15 +130,15 @@ def compare(
         for estimator, size in cells:
             if (truth.beta, truth.entropy_bonus) != (estimator.beta, estimator.entropy_bonus):
                 truth = Truth(setting, estimator.beta, estimator.entropy_bonus)
-            found = _rows(truth, estimator, size, pass_rates, samples, seed)
+            found = rows_of(truth, estimator, size, pass_rates, samples, seed)
             try:
-                rows += _with_positions(found, setting, estimator, size) if by_position else found
+                rows += with_positions(found, setting, estimator, size) if by_position else found
             except NoRoute as reason:
                 rows += found
                 left_out += (str(reason),)
             advance()
     if isinstance(policies.current, NetworkPolicy):
-        rows = _beside_a_table(rows, setting, cells, pass_rates, samples, seed)
+        rows = beside_a_table(rows, setting, cells, pass_rates, samples, seed)
     conditions = _conditions(at, staleness, Sampler(temperature, top_k, sampler_noise))
     return Comparison(tuple(rows), task, policies, tuple(chosen), conditions, tuple(dict.fromkeys(left_out)))
 
@@ -269,95 +218,7 @@ def _conditions(at: object, staleness: int, sampler: Sampler) -> str:
     return ", ".join([*parts, *sampler.conditions])
 
 
-def _rows(
-    truth: Truth, estimator: Estimator, size: int, pass_rates: Array, samples: int | None, seed: int
-) -> list[Row]:
-    moments = measure(truth.setting, estimator, size, "auto", samples, seed)
-    found, check = figures(truth, moments, size), None
-    if samples is not None and moments.exact:
-        check = figures(truth, measure(truth.setting, estimator, size, "sampled", samples, seed), size)
-    rows = []
-    for index, prompt in enumerate([*range(len(pass_rates) - 1), "all"]):
-        beside = None
-        if check is not None:
-            beside = {
-                **_at(check.values, index, HEADLINE),
-                **_sampling(check, index, HEADLINE),
-                "samples": samples,
-            }
-        rows.append(
-            Row(
-                estimator.name,
-                prompt,
-                size,
-                float(pass_rates[index]),
-                exact=moments.exact,
-                route=moments.route,
-                samples=int(moments.draws.drawn.sum()) if moments.draws else None,
-                why_sampled=moments.why,
-                exact_mean=moments.exact_mean or None,
-                groups_per_batch=estimator.groups_per_batch if estimator.spans_batch else None,
-                sampled=beside,
-                precision=None if moments.precision == "float64" else moments.precision,
-                rounding=None if found.rounding is None else found.rounding.item(index),
-                **_at(found.values, index, found.values),
-                **_sampling(found, index, found.values),
-            )
-        )
-    return rows
-
-
-def _beside_a_table(
-    rows: list[Row],
-    setting: Setting,
-    cells: list[tuple[Estimator, int]],
-    pass_rates: Array,
-    samples: int | None,
-    seed: int,
-) -> list[Row]:
-    """A network's rows with what it is, and with the figures of a table that has the same distribution."""
-    assert isinstance(setting.policies.current, NetworkPolicy)
-    about, table = setting.policies.current.about, as_table(setting)
-    twins = [
-        row.to_dict()
-        for estimator, size in cells
-        for row in _rows(
-            Truth(table, estimator.beta, estimator.entropy_bonus), estimator, size, pass_rates, samples, seed
-        )
-    ]
-    own = {"parameters": about.parameters, "fit_kl": about.fit_kl}
-    same = ("estimator", "prompt", "group_size", "pass_rate", "groups_per_batch", "sampled")
-    return [
-        replace(
-            row,
-            **own,
-            precision=row.precision or about.precision,
-            table={key: value for key, value in twin.items() if key not in same},
-        )
-        for row, twin in zip(rows, twins, strict=True)
-    ]
-
-
 def _check_positions(task: Task) -> None:
     """Refuse before the work what would be refused for every estimator."""
     if Setting(task, Policies.fresh(task.reference, task.reference)).row_positions is None:
         raise UsageError(f"the parameters of {task.name} belong to no one position: leave out --by-position")
-
-
-def _with_positions(rows: list[Row], setting: Setting, estimator: Estimator, size: int) -> list[Row]:
-    return [replace(row, **own) for row, own in zip(rows, views(setting, estimator, size), strict=True)]
-
-
-def _at(arrays: Mapping[str, Array], index: int, names: Iterable[str]) -> dict[str, Any]:
-    picked = {name: arrays[name].item(index) for name in names}
-    return {name: value if math.isfinite(value) else None for name, value in picked.items()}
-
-
-def _sampling(found: Figures, index: int, names: Iterable[str]) -> dict[str, Any]:
-    """A row's standard errors and reason."""
-    errors = None
-    if found.errors:
-        names = [name for name in names if name in found.errors]
-        values, errors = _at(found.values, index, names), _at(found.errors, index, names)
-        errors = {name: None if values[name] is None else error for name, error in errors.items()}
-    return {"stderr": errors, "reason": found.reasons[index]}

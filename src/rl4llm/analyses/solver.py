@@ -270,7 +270,7 @@ def _follow(problem: Problem, policy: Policy, steps: int) -> Rest:
                 rate = np.where(done, rate, np.minimum(rate, 1 / (np.abs(step) / room).max((1, 2))))
             moved = policy.params + rate[:, None, None] * step
             if problem.root is not None:
-                # A normaliser grows steep beside a root where all rewards tie, so the last of the way is slow.
+                # A normaliser grows steep beside a root where all rewards tie, so the last stretch is slow.
                 there = kl_between(problem.task, policy.with_params(moved), problem.root) < _ARRIVED
                 moved[there] = problem.root.params[there]
             now = pull(problem, policy.with_params(moved))

@@ -6,7 +6,7 @@ the spelling says, what the command was given, what the estimator already has, a
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeAlias
 
 from rl4llm.core.spelling import call, canonical, parse_call
@@ -79,7 +79,9 @@ class Recipe:
         own = {key: value for key, value in chosen.items() if key in self.own_options or key not in PIECES}
         pieces = {key: value for key, value in pieces.items() if key in self.pieces}
         pieces |= {key: value for key, value in chosen.items() if key not in own}
-        return _with_pieces(replace(self.make(own), name=self.name), pieces, with_kl)
+        built = self.make(own)
+        built = built if built.name == self.name else replace(built, name=self.name)
+        return _with_pieces(built, pieces, with_kl) if pieces or with_kl else built
 
     def takes(self, option: str) -> bool:
         return option in self.options or (self.open_ended and option not in PIECES)
@@ -156,7 +158,9 @@ def resolve(
         found = _of_object(_loaded(name), spec, settings | spelled)
     elif key in CATALOGUE:
         entry = CATALOGUE[key]
-        found = Recipe(spec, lambda own: call(key, entry.build, own), frozenset(entry.options))
+        found = Recipe(
+            spec, lambda own: call(key, entry.build, own) if own else _plain(key), frozenset(entry.options)
+        )
     elif key in trainer_names():
         found = Recipe(
             spec,
@@ -170,6 +174,11 @@ def resolve(
         known = [*others, *CATALOGUE]
         raise unknown("estimator" if len(known) == len(CATALOGUE) else "method", name, known, hint)
     return found.with_options(spelled)
+
+
+@cache
+def _plain(key: str) -> Estimator:
+    return replace(CATALOGUE[key].build(), name=key)
 
 
 def _loaded(spec: str) -> Any:

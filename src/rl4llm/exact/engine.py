@@ -15,7 +15,6 @@ from rl4llm.estimators.bound import Bound
 from rl4llm.estimators.estimator import Estimator
 from rl4llm.estimators.resolver import EstimatorLike
 from rl4llm.estimators.resolver import estimator as find_estimator
-from rl4llm.exact.general import doubt, sample_groups, whole_others
 from rl4llm.exact.group.classes import ClassSums, sample_classes
 from rl4llm.exact.group.every import AllGroups
 from rl4llm.exact.group.linear import Linear
@@ -29,6 +28,7 @@ from rl4llm.exact.response.listed import Listed
 from rl4llm.exact.response.tallied import Tallied
 from rl4llm.exact.results import Moments, NoRoute, OnlyTheMean, Random, TooMany, Unfactored
 from rl4llm.exact.rounding import errors_of
+from rl4llm.exact.sampling import doubt, sample_groups, whole_others
 
 Route: TypeAlias = Linear | ClassSums | TurnSums
 ROUTES = ("auto", "exact", "listed", "all-groups", "sampled")

@@ -26,6 +26,8 @@ STEP = {"float64": 2e-15, "float32": 2e-7}
 TOLERANCE = {"float64": 1e-5, "float32": 2e-3}
 # A chance as small as float64 holds is the exponential of a log that is off by this much.
 RARE = 2e-13
+# A rough bound on the relative error that is below this needs no closer look.
+CERTAIN = 1e-7
 _LEVELS = 700
 
 

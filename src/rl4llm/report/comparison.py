@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from rl4llm.analyses.comparison import Comparison, Row
+from rl4llm.analyses.comparison import Comparison
+from rl4llm.analyses.rows import Row
 from rl4llm.core.network import NetworkPolicy
 from rl4llm.core.task import Task
 from rl4llm.exact.figures import COST, HEADLINE

@@ -8,7 +8,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator, NullFormatter
 
-from rl4llm.analyses.comparison import Comparison, Row
+from rl4llm.analyses.comparison import Comparison
+from rl4llm.analyses.rows import Row
 from rl4llm.report import style
 from rl4llm.report.verdicts import cells
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rl4llm.analyses.comparison import Comparison, Row
+from rl4llm.analyses.comparison import Comparison
+from rl4llm.analyses.rows import Row
 from rl4llm.estimators.advantages.baselines import prompt_value
 from rl4llm.estimators.advantages.group import Centred, Reward
 from rl4llm.estimators.aggregations import TOKEN_SUM
@@ -165,10 +166,10 @@ def notes(comparison: Comparison) -> list[str]:
             )
         for reason in dict.fromkeys(each.reason for each in cell.prompts if each.reason):
             where = ", ".join(str(each.prompt) for each in cell.prompts if each.reason == reason)
-            reasons.setdefault((where, reason), []).append(row.estimator)
-    found += [
-        f"No figure (-) for {_names(who)} on prompt {where}: {why}." for (where, why), who in reasons.items()
-    ]
+            reasons.setdefault((f"prompt {where}", reason), []).append(row.estimator)
+        if row.reason and not any(each.reason for each in cell.prompts):
+            reasons.setdefault(("all prompts together", row.reason), []).append(row.estimator)
+    found += [f"No figure (-) for {_names(who)} on {where}: {why}." for (where, why), who in reasons.items()]
     if comparison.rows[0].table:
         found.append(
             '"as a table" has the same distribution, with one softmax per prefix. Its variance is in other '
