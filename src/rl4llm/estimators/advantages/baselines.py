@@ -9,7 +9,7 @@ from rl4llm.core import passes
 from rl4llm.core.arrays import Array, PerState, divide, dots, row_sums
 from rl4llm.core.policy import Policy
 from rl4llm.core.task import Task
-from rl4llm.estimators.advantages.optimal import optimal_in_shared, shares_positions
+from rl4llm.estimators.advantages.optimal import parameter_optimal
 from rl4llm.metrics import action_values, node_values
 
 Baseline: TypeAlias = Callable[[Task, Policy], Array]
@@ -32,11 +32,6 @@ def prompt_value(task: Task, policy: Policy) -> Array:
 
 
 def prompt_optimal(task: Task, policy: Policy) -> Array:
-    """E[r·‖s‖²]/E[‖s‖²], with s the score in the policy's parameters."""
-    return (optimal_in_shared if shares_positions(task, policy) else logit_optimal)(task, policy)
-
-
-def logit_optimal(task: Task, policy: Policy) -> Array:
     """E[r·‖s‖²]/E[‖s‖²], with s the score in the logits."""
     language = task.language
     reach = passes.forward(language, policy.probs)
@@ -57,4 +52,4 @@ def greedy_reward(task: Task, policy: Policy) -> Array:
 
 
 # These rise by as much as the final reward does.
-SHIFTING = (state_value, state_optimal, prompt_value, prompt_optimal, logit_optimal, greedy_reward)
+SHIFTING = (state_value, state_optimal, prompt_value, prompt_optimal, parameter_optimal, greedy_reward)

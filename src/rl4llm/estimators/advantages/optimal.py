@@ -66,6 +66,3 @@ def _added_on_a_tree(task: Task, policy: NetworkPolicy) -> PerEdge:
                 2 * (scores[:, later] @ (policy.overlaps[:, later, position] @ earlier[..., None]))[..., 0]
             )
     return added
-
-
-optimal_in_shared = parameter_optimal
