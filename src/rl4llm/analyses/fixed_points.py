@@ -145,7 +145,7 @@ def fixed_point(
 def _roots(problem: Problem) -> tuple[Rest, list[Rest], str | None]:
     """The limit from the reference, the limits from other starts, and a caveat."""
     task, known = problem.task, _optimum_as_root(problem)
-    problem = replace(problem, root=known and known.policy)
+    problem = replace(problem, root=None if known is None else known.policy)
     try:
         rest = solve(problem, task.reference)
     except NoRoute:

@@ -121,12 +121,12 @@ def beside_a_table(
             Truth(table, estimator.beta, estimator.entropy_bonus), estimator, size, pass_rates, samples, seed
         )
     ]
-    own = {"parameters": about.parameters, "fit_kl": about.fit_kl}
     same = ("estimator", "prompt", "group_size", "pass_rate", "groups_per_batch", "sampled")
     return [
         replace(
             row,
-            **own,
+            parameters=about.parameters,
+            fit_kl=about.fit_kl,
             precision=row.precision or about.precision,
             table={key: value for key, value in twin.items() if key not in same},
         )

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from rl4llm.core.arrays import Array, divide
+from rl4llm.core.arrays import Array, divide, row_sums
 from rl4llm.core.task import Task
 from rl4llm.core.ties import tied_totals
 from rl4llm.errors import UsageError, flag, number, whole
@@ -256,8 +256,8 @@ class Estimator(Weigher):
             return batch
         cost = np.where(batch.mask, kl.costs(batch), 0.0)
         # At π* every response earns the same, and a normaliser must not blow up what rounding leaves.
-        sizes = -kl.beta * (batch.logprobs_of("current") + batch.logprobs_of("reference")).sum(-1)
-        rewards = tied_totals(cost.sum(-1), _LOGPROB_ERROR * sizes, batch.rewards)
+        sizes = -kl.beta * row_sums(batch.logprobs_of("current") + batch.logprobs_of("reference"))
+        rewards = tied_totals(row_sums(cost), _LOGPROB_ERROR * sizes, batch.rewards)
         return replace(batch, rewards=rewards, token_rewards=batch.paid + cost)
 
     def factors(self, batch: Batch, sign: Array | int) -> Array:

@@ -40,7 +40,7 @@ def _totals(bound: Bound, rollouts: Rollouts, outside: Any) -> Totals:
         group_squares(bound, rollouts, weights),
         summed_gradient(bound, rollouts, weights),
     )
-    kept = 1.0 * shares.any((2, 3, 4))
+    kept = np.asarray(shares.any((2, 3, 4)), dtype=float)
     clipped = estimator.clipped(batch, np.sign(advantages)).sum((2, 3, 4))
     return Totals(
         gradient,

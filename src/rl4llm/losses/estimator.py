@@ -124,29 +124,26 @@ class Loss(Estimator):
 
 
 def _each(batch: Batch, change: Callable[[Array], Array]) -> Batch:
-    held = {each.name: getattr(batch, each.name) for each in fields(Batch)}
-    return Batch(
-        **{name: change(each) if isinstance(each, np.ndarray) else each for name, each in held.items()}
-    )  # type: ignore[arg-type]
+    held: dict[str, Any] = {each.name: getattr(batch, each.name) for each in fields(Batch)}
+    held |= {name: change(each) for name, each in held.items() if isinstance(each, np.ndarray)}
+    return Batch(**held)
 
 
 def _flattened(batch: Batch) -> Batch:
     """With one leading axis, and with the groups of its `outside` after its own."""
     lead = batch.rewards.shape[:-2]
 
-    def flat(each: Batch) -> Batch:
-        return _each(
-            each,
-            lambda array: np.broadcast_to(array, (*lead, *array.shape[len(lead) :])).reshape(
-                -1, *array.shape[len(lead) :]
-            ),
-        )
+    def flat(array: Array) -> Array:
+        rest = array.shape[len(lead) :]
+        return np.broadcast_to(array, (*lead, *rest)).reshape(-1, *rest)
 
-    own = replace(flat(batch), outside=None)
+    own = replace(_each(batch, flat), outside=None)
     if batch.outside is None:
         return own
-    others = vars(flat(batch.outside))
-    arrays = {name: each for name, each in vars(own).items() if isinstance(each, np.ndarray)}
-    return replace(
-        own, **{name: np.concatenate([each, others[name]], axis=1) for name, each in arrays.items()}
-    )  # type: ignore[arg-type]
+    others = vars(_each(batch.outside, flat))
+    joined: dict[str, Any] = {
+        name: np.concatenate([each, others[name]], axis=1)
+        for name, each in vars(own).items()
+        if isinstance(each, np.ndarray)
+    }
+    return replace(own, **joined)

@@ -122,9 +122,8 @@ class FunctionCode:
             logits = replace(found, weights=np.zeros(tokens.shape)).gradient(script)
             logits = _summing_to_zero(logits, script.tables["current"])
         finite = np.isfinite(tokens) if logits is None else np.isfinite(tokens + logits.sum(-1))
-        self._require(
-            (finite | ~script.mask).reshape(len(batch.mask), -1).all(-1), "has a gradient of", script
-        )
+        by_batch = (finite | ~script.mask).reshape(len(batch.mask), -1)
+        self._require(np.asarray(by_batch.all(-1)), "has a gradient of", script)
         return Ascent(
             tokens.reshape(batch.mask.shape),
             None if logits is None else logits.reshape(*batch.mask.shape, -1),

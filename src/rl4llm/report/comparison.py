@@ -136,7 +136,7 @@ def summary(comparison: Comparison) -> Table:
 
 def details(comparison: Comparison) -> Table:
     """One line per row, with every figure that applies to some."""
-    rows = []
+    rows: list[dict[str, Any]] = []
     for row in (each.to_dict() for each in comparison.rows):
         shared = {name: row[name] for name in ("group_size", "prompt", "pass_rate")}
         rows += [row, {"estimator": BESIDE, **shared, **row["table"]}] if "table" in row else [row]

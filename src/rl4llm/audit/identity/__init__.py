@@ -19,7 +19,6 @@ from rl4llm.audit.identity.model import MATCH, Identity, Model, Observed, extrem
 from rl4llm.audit.results.findings import Skip
 from rl4llm.losses.target import Feature
 
-
 # Gradients that differ by less than 1e-12 count as equal, so below this overall factor anything would match.
 _SMALLEST = 1e-10
 

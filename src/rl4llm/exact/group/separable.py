@@ -28,7 +28,7 @@ from rl4llm.exact.group.weighing import (
     stacked,
     unstacked,
 )
-from rl4llm.exact.response.geometry import response_inner, summed_gradient
+from rl4llm.exact.response.geometry import Weights, response_inner, summed_gradient
 from rl4llm.exact.response.listed import Listed
 from rl4llm.exact.results import NoRoute
 
@@ -75,16 +75,16 @@ class Separable(Weighing):
             raise NoRoute(f"it would be run on {self.weighed:,} groups, which takes too long")
 
     def _sum(self, squares: bool) -> Sums:
-        responses, bound, rng = self.responses, self.bound, np.random.default_rng(0)
+        responses, rng = self.responses, np.random.default_rng(0)
         within = self.labels[:, None] == self.mixes.classes[:, None]
         p = (responses.chances[:, None] * within).sum(-1)
         given = divide(responses.chances[:, None] * within, p[..., None])
         chances = np.array([self.mixes.chances(each) for each in p]) * (self.groups > 0)
         # The chance of the others' classes, (prompt, mix, class): no division by a class's own tiny chance.
         around = np.array([self.mixes.given_one(each) for each in p]) * (self.groups > 0)[..., None]
-        table, (square, kept, clipped, tokens) = 0.0, np.zeros((4, len(p)))
+        table, (square, kept, clipped, tokens) = np.zeros(1), np.zeros((4, len(p)))
         with working("Weighing each response in each mix of rewards and lengths", self.weighed) as advance:
-            for mix in np.flatnonzero(self.groups.any(0)):
+            for mix in np.flatnonzero(self.groups.any(0)).tolist():
                 counts, found = self.mixes.counts[mix], self._table(mix, rng)
                 weights, seats = unstacked(found[..., :-1]), np.einsum("c,pcy->py", counts, given)
                 company = self.size * np.einsum("pc,pcy->py", around[:, mix], within)
@@ -96,22 +96,20 @@ class Separable(Weighing):
                 clipped += keeps * dots(seats, found[..., -1].sum(-1))
                 tokens += keeps * (seats @ responses.lengths)
                 if squares:
-                    second, total = (
-                        dots(seats, response_inner(bound, responses.every, weights, weights).sum(-1)),
-                        0.0,
-                    )
-                    for label in np.flatnonzero(counts):
-                        mean = summed_gradient(
-                            bound, responses.every, weights.times(given[:, label, :, None])
-                        )
-                        second, total = (
-                            second - counts[label] * dots(mean, mean),
-                            total + counts[label] * mean,
-                        )
-                    square += chances[:, mix] * (second + dots(np.asarray(total), np.asarray(total)))
+                    square += chances[:, mix] * self._square(weights, counts, given)
                 advance((self.groups[:, mix] + (self.groups[:, mix] > 0) * (_DRAWN + _ALIKE)).sum())
-        table = np.asarray(table)
         return Sums(unstacked(table[..., :-1]), table[..., -1], square, kept, clipped, tokens)
+
+    def _square(self, weights: Weights, counts: Array, given: Array) -> Array:
+        """E[‖ĝ‖² | the mix]. `given` is (prompt, class, response): its chance within the class."""
+        every = self.responses.every
+        own = response_inner(self.bound, every, weights, weights).sum(-1)
+        second, total = np.einsum("c,pcy,py->p", counts, given, own), np.zeros(1)
+        for label in np.flatnonzero(counts):
+            mean = summed_gradient(self.bound, every, weights.times(given[:, label, :, None]))
+            second -= counts[label] * dots(mean, mean)
+            total = total + counts[label] * mean
+        return second + dots(total, total)
 
     def _seated(self, prompt: int, mix: int, rng: np.random.Generator) -> Array:
         """Groups of this mix that hold every response of its classes between them, (group, member)."""

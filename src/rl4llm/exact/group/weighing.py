@@ -51,6 +51,8 @@ class Sums(NamedTuple):
 
 class Weighing(ABC):
     name: str
+    # How many groups go through `weigh`.
+    weighed: int
 
     def __init__(self, responses: Listed, size: int) -> None:
         self.responses, self.size = responses, size
@@ -73,9 +75,9 @@ class Weighing(ABC):
         """With `twice`, users' code must give the same again."""
         found = self.estimator.weigh(batch)
         if twice and self.estimator.structure.code:
-            for first, second in zip(found, self.estimator.weigh(batch), strict=True):
-                if first is not None and not np.array_equal(first, second, equal_nan=True):
-                    raise Random
+            again = self.estimator.weigh(batch)
+            if not np.array_equal(stacked(found), stacked(again), equal_nan=True):
+                raise Random
         return found
 
     @property
