@@ -94,7 +94,6 @@ _TABLE = (
     Option(
         "correction", LOSS, str, values.spelling,
         'A weight between the old policy and the sampler, such as "truncated(cap=2)" or file.py:function.',
-        _SAMPLING,
     ),
     Option(
         "groups_per_batch", LOSS, str, values.batch_groups,
