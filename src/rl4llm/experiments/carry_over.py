@@ -203,7 +203,8 @@ EXPERIMENT = Experiment(
     "Exact, for groups of 8, over all prompts unless one is named. Each figure is a ratio, mostly of useful "
     f"SNRs, that is above 1 where the claim holds. Growth with length is from {SHORT} to {LONG} tokens. The "
     "transformer is fitted to each task from three seeds. SmolLM2, in all its parameters, answers four sums, "
-    "or writes bits whose parity is paid; as a table it has the same distribution.",
+    "or writes bits whose parity is paid; as a table it has the same distribution. Its sums stand for "
+    "both default and eos. The ratio for lengthening counts prompts, and is 4/3.5 if it happens on all four.",
     measure,
     answer,
     draw,

@@ -13,7 +13,7 @@ from rl4llm.experiments.kit.shape import Experiment, Outcome, conclude
 _ORDER = (
     "baselines", "credit", "gae", "group-size", "prompt-weights", "length-bias", "frontier", "kl-estimators",
     "staleness", "off-policy", "all-methods", "over-optimisation", "dpo-displacement", "calibration",
-    "pass-at-k", "long-responses", "distillation",
+    "pass-at-k", "long-responses", "distillation", "turn-bias", "turn-horizon", "environment-tokens",
 )  # fmt: skip
 _FOUND = {module.name.replace("_", "-") for module in pkgutil.iter_modules([str(Path(__file__).parent)])}
 # These download a model and take minutes, so `all` leaves them out.
