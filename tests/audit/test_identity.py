@@ -157,6 +157,10 @@ def test_a_clamp_that_acts_only_at_extremes_is_an_exception(identity):
     assert found.summary.endswith(", except with one success in a large group")
 
 
+def test_a_guard_on_the_log_ratio_is_an_exception(identity):
+    assert identity(RIGHT["guarded_log_ratio"]).exceptions == ("at a ratio of about 0.05",)
+
+
 @pytest.mark.parametrize("name", ["grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo", "grpo_tis"])
 def test_polgrad_presets_are_what_their_names_say(identity, name):
     found, spec = identity(polgrad_presets.whole(name)), polgrad.get_algorithm(name)

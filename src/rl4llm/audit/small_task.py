@@ -6,6 +6,7 @@ import math
 from contextlib import nullcontext
 from dataclasses import fields, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -65,10 +66,12 @@ class _InAnyOrder(TargetCode):
         order = np.lexsort(batch.tokens[index, 0].T)
         if (key := batch.tokens[index, 0, order].tobytes()) not in self.seen:
             held = {each.name: getattr(batch, each.name) for each in fields(Batch)}
-            arrays = {name: each for name, each in held.items() if isinstance(each, np.ndarray)}
+            arrays: dict[str, Any] = {
+                name: each for name, each in held.items() if isinstance(each, np.ndarray)
+            }
             ordered = replace(batch, **{name: each[[index]][:, :, order] for name, each in arrays.items()})
             self.seen[key] = super().__call__(ordered, advantages[[index]][:, :, order])
-        return Ascent(*(each[:, :, order.argsort()] for each in self.seen[key]))
+        return Ascent(*(np.take(np.asarray(each), order.argsort(), axis=2) for each in self.seen[key]))
 
 
 def measured(bench: Bench) -> tuple[Row, str]:

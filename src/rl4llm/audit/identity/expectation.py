@@ -250,7 +250,7 @@ def _unequal_rules(meant: Model, found: Model) -> Iterator[str]:
     """Bounds so near each other that no token of the batches fell between them."""
     ladder = np.geomspace(1e-4, 2.9, 20_000)
     gaps = np.outer(np.concatenate([ladder, -ladder]), [1, 0])
-    now = np.where(gaps > 0, np.log(0.5), np.log(0.04))
+    now = np.log(np.where(gaps > 0, 0.5, 0.04))
     batch = Batch(np.ones(gaps.shape, dtype=bool), np.zeros(len(gaps)), None, now, now - gaps)
 
     def factors(rule: Ratio | None) -> Any:
@@ -258,7 +258,8 @@ def _unequal_rules(meant: Model, found: Model) -> Iterator[str]:
         return np.stack([(rule or NO_RATIO).factor(tokens, sign) + 0 * gaps for sign in (1, -1)])
 
     for piece, key in (("ratio rule", "ratio"), ("correction", "correction")):
-        if not np.allclose(*(factors(getattr(each.estimator, key)) for each in (found, meant)), rtol=1e-3):
+        theirs, ours = (factors(getattr(each.estimator, key)) for each in (found, meant))
+        if not np.allclose(theirs, ours, rtol=1e-3):
             yield piece
 
 

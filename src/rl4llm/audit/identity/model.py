@@ -183,8 +183,8 @@ def scripts(bench: Bench, seed: int, everything: bool = False, stale: bool = Fal
 
 def _drifted(bench: Bench, seed: int) -> Script:
     """The first token of each row keeps a ratio of 1, so only a rule on the whole response can drop it."""
-    script = bench.batch(-(-16 // bench.size()), lengths=((2,),), seed=seed)
-    falls = np.linspace(2.9, 0.1, script.rows)[:, None] * (np.arange(script.width) == 1)
+    script = bench.batch(-(-16 // bench.size()), lengths=((4,),), seed=seed)
+    falls = np.linspace(1.95, 0.1, script.rows)[:, None] * (np.arange(script.width) > 0)
     return batches.shifted(script, current=-falls, ref=-falls)
 
 

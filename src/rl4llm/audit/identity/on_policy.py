@@ -58,6 +58,8 @@ _EPSILONS = (
 )
 _HOPELESS = 0.1
 """An error on large rewards that no epsilon would explain."""
+_RARE = (BestOnly, Rescaled, LeaveOneOutStandardised, OptimalToken)
+"""Of no use as the nearest of many that do not fit."""
 _TINY = (1e-3, 1e-6)
 """Reward scales at which an epsilon shows."""
 
@@ -74,6 +76,9 @@ def fit(bench: Bench) -> tuple[Model, float]:
     large = seen(spread)
     candidates = (replace(model, **around) for model in _candidates(bench, observed, overlong is not None))
     rough = [scaled(_with_lambda(model, observed), large) for model in candidates]
+    rough = [
+        each for each in rough if each[1] < _HOPELESS or not isinstance(each[0].estimator.advantage, _RARE)
+    ]
     # Rounded, so that candidates which fit alike stay in order of simplicity.
     rough.sort(key=lambda found: round(np.log10(max(found[1], MATCH)), 2))
     fits = []
