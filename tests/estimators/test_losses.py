@@ -80,6 +80,31 @@ def test_advantages_are_grpos_unless_others_are_chosen():
         rl4llm.compare(takes_advantages, PAIR, advantage="gae")
 
 
+def by_pad(logprobs, token_ids, rewards, pad_id):
+    real = token_ids != pad_id
+    return -(rewards * (logprobs * real).sum(1) / real.sum(1)).mean()
+
+
+def by_pad_on_logits(logits, token_ids, rewards, pad_id):
+    return by_pad(logits.log_softmax(-1).gather(-1, token_ids[..., None])[..., 0], token_ids, rewards, pad_id)
+
+
+def by_eos_a_step_ahead(logits, token_ids, rewards, eos_id):
+    own, ends = (
+        logits[:, :-1].log_softmax(-1).gather(-1, token_ids[:, 1:, None])[..., 0],
+        token_ids[:, 1:] == eos_id,
+    )
+    real = ends.cumsum(1) - ends.long() == 0
+    return -(rewards * (own * real).sum(1) / real.sum(1)).mean()
+
+
+@pytest.mark.parametrize("task", [TINY, PAIR])
+@pytest.mark.parametrize("loss", [by_pad, by_pad_on_logits, by_eos_a_step_ahead])
+def test_a_loss_may_find_its_own_mask(loss, task):
+    rows = rl4llm.compare([loss, "reinforce(aggregation=response-mean)"], task, group_size=2).rows
+    agree(rows[:3], rows[3:])
+
+
 def trajectory_balance(logprobs, ref_logprobs, mask, rewards, beta=0.5):
     gap = beta * ((logprobs - ref_logprobs) * mask).sum(1) - rewards
     return ((gap - gap.mean().detach()) ** 2).mean()

@@ -19,7 +19,7 @@ from rl4llm.estimators.batch import Batch
 from rl4llm.estimators.inputs import file_of
 from rl4llm.losses.call import Call, working_call
 from rl4llm.losses.estimator import Ascent
-from rl4llm.losses.inputs import EOS_NAMES
+from rl4llm.losses.inputs import EOS_NAMES, PAD_NAMES
 from rl4llm.losses.precision import Lifted
 from rl4llm.losses.script import Outcome, Script
 from rl4llm.losses.staging import script_of, trial_script, variations
@@ -111,7 +111,7 @@ class FunctionCode:
                 f"{self.name} takes one advantage per response, and this --advantage gives one per token: "
                 "name token_advantages, or choose another"
             )
-        script = script_of(batch, advantages)
+        script = script_of(batch, advantages, self.call.names(*PAD_NAMES))
         found = self._run(script, len(batch.mask))
         tokens, logits = found.weights, None
         if found.logit_gradient is not None:
@@ -121,6 +121,8 @@ class FunctionCode:
         elif found.entropy_weights is not None:
             logits = replace(found, weights=np.zeros(tokens.shape)).gradient(script)
             logits = _summing_to_zero(logits, script.tables["current"])
+        if logits is not None and batch.distributions is not None:
+            logits = logits[..., : batch.distributions.shape[-1]]
         finite = np.isfinite(tokens) if logits is None else np.isfinite(tokens + logits.sum(-1))
         by_batch = (finite | ~script.mask).reshape(len(batch.mask), -1)
         self._require(np.asarray(by_batch.all(-1)), "has a gradient of", script)

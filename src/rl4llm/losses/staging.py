@@ -8,11 +8,16 @@ from rl4llm.core.arrays import Array, log_softmax
 from rl4llm.estimators.batch import POLICIES, Batch
 from rl4llm.losses.script import ROLES, Script
 
+# The log-probability of a token that cannot be drawn. In float32 it is finite, and its exponential is 0.
+NEVER = -1000.0
 _POLICY_OF = tuple("reference" if role == "ref" else role for role in ROLES)
 
 
-def script_of(batch: Batch, advantages: Array) -> Script:
-    """Batches of shape (batch, group, member, ...) as rows, with 0 in every slot of padding."""
+def script_of(batch: Batch, advantages: Array, own_pad: bool = False) -> Script:
+    """Batches of shape (batch, group, member, ...) as rows, with 0 in every slot of padding.
+
+    Token ids are padded with the end token or, with `own_pad`, with a further one that is never drawn.
+    """
 
     def rows(array: Array) -> Array:
         return array.reshape(-1, *array.shape[3:])
@@ -31,12 +36,14 @@ def script_of(batch: Batch, advantages: Array) -> Script:
     tokens = ids = np.zeros(mask.shape, dtype=int)
     if batch.tokens is not None:
         ids = extras["tokens"] = rows(batch.tokens)
-    # Padding repeats the end token, as in most trainers. A task without one has an id that never occurs.
+    # Two ids that never occur follow the vocabulary.
     vocab = int(ids.max()) + 1 if batch.distributions is None else batch.distributions.shape[-1]
-    eos = vocab if batch.eos is None else batch.eos
-    extras["token_ids"] = np.where(mask, ids, batch.eos or 0)
+    spare = max(vocab, (batch.eos or 0) + 1)
+    eos = spare + 1 if batch.eos is None else batch.eos
+    pad = spare if own_pad else batch.eos or 0
+    extras["token_ids"] = np.where(mask, ids, pad)
     if batch.distributions is not None:
-        every = rows(batch.distributions)
+        every = np.pad(rows(batch.distributions), [(0, 0)] * 3 + [(0, int(own_pad))], constant_values=NEVER)
         tables = {
             role: every[..., POLICIES.index(name), :] for role, name in zip(ROLES, _POLICY_OF, strict=True)
         }
@@ -54,7 +61,7 @@ def script_of(batch: Batch, advantages: Array) -> Script:
         group_ids=np.arange(batches * groups).repeat(size),
         values=np.zeros(mask.shape) if batch.values is None else rows(batch.values),
         eos_id=eos,
-        pad_id=eos,
+        pad_id=pad,
         junk={"entropies": np.zeros(mask.shape)},
         extras=extras,
     )

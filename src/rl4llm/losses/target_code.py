@@ -18,11 +18,9 @@ from rl4llm.estimators.batch import POLICIES, Batch
 from rl4llm.losses.estimator import Ascent
 from rl4llm.losses.sandbox import sandbox
 from rl4llm.losses.script import ROLES, Script
+from rl4llm.losses.staging import NEVER
 from rl4llm.losses.target import CannotShow, Feature, Target
 from rl4llm.losses.trainers import load_target
-
-# The log-probability of a token that cannot be drawn. In float32 it is finite, and its exponential is 0.
-_NEVER = -1000.0
 
 
 @contextmanager
@@ -108,9 +106,9 @@ class TargetCode:
         places = np.where(mask[..., None], places, own)
         tables = {}
         for role in ROLES:
-            tables[role] = np.full((*mask.shape, vocab), _NEVER)
+            tables[role] = np.full((*mask.shape, vocab), NEVER)
             logprobs = every[..., POLICIES.index("reference" if role == "ref" else role), :]
-            np.put_along_axis(tables[role], places, logprobs.clip(_NEVER), -1)
+            np.put_along_axis(tables[role], places, logprobs.clip(NEVER), -1)
             tables[role][~mask] = -np.log(vocab)
         script = Script(
             token_ids=labels,
