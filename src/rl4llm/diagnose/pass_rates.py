@@ -2,7 +2,7 @@
 
 A group of G draws a prompt, of pass rate p, and then k ~ Binomial(G, p) passes. The counts of k fix only the
 first G moments of p, however many groups there are. So an interval here is the range of a figure over *every*
-distribution of p that fits the counts (Pearson's χ² within 3.84 of its least), and assumes no shape. The
+distribution of p that fits the counts (Pearson's χ² within 5.99 of its least), and assumes no shape. The
 single value is that of a smooth distribution: the best beta distribution, adjusted to the counts by EM.
 """
 
@@ -20,7 +20,8 @@ from rl4llm.report.diagnosis.results import Estimate, Forecast, Weighting
 # Denser towards 0 and 1, where ties come from.
 RATES = np.sin(np.linspace(0, np.pi / 2, 101)) ** 2
 HARD, EASY = RATES < 1 / 3, RATES > 2 / 3
-_ALLOWED = chdtri(1, 0.05)
+# Two degrees of freedom: with one, intervals covered 89% where all prompts have one pass rate.
+_ALLOWED = chdtri(2, 0.05)
 _EM_STEPS = 500
 
 
