@@ -52,6 +52,10 @@ class ByLength(Standardised):
         return LengthWeighted().of_group(group)
 
 
+class Assigned(Standardised):
+    of_group = LengthWeighted().of_group
+
+
 class FromTheGroup(Gae):
     def __call__(self, batch):
         return RLOO(batch)
@@ -107,6 +111,7 @@ CASES = {
         "rloo",
         {"ratio": "clip", "correction": "truncated(cap=1.3)"},
     ),
+    "assigned method": (Estimator(Assigned()), "opo", {}),
     "group advantage": (Estimator(ByLength()), "opo", {}),
     "stepwise advantage": (Estimator(FromTheGroup()), "rloo", {}),
     "KL in the loss": (

@@ -1,9 +1,7 @@
 """What all pieces of an estimator share: they declare their structure, and the engine asks them for it."""
 
 import pkgutil
-from functools import cached_property
 from importlib import import_module
-from types import FunctionType
 from typing import Any
 
 
@@ -29,7 +27,7 @@ def _overrides_a_method(child: type, parent: type) -> bool:
     return any(
         hasattr(parent, name) and (name == "__call__" or not name.startswith("__"))
         for name, value in vars(child).items()
-        if isinstance(value, FunctionType | property | cached_property | staticmethod | classmethod)
+        if callable(value) or hasattr(value, "__get__")
     )
 
 
