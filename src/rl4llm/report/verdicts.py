@@ -161,8 +161,8 @@ def notes(comparison: Comparison) -> list[str]:
             )
         if kept := [each.kept for each in cell.prompts if each.kept]:
             found.append(
-                f"{row.estimator}'s figures are per kept group, and it keeps as few as {min(kept):.1%} of a "
-                "prompt's groups. Its sentence counts the discarded ones too."
+                f"{row.estimator}'s figures are per kept group. At G = {row.group_size} it keeps as few as "
+                f"{min(kept):.1%} of a prompt's groups, and its sentence counts the discarded ones too."
             )
         for reason in dict.fromkeys(each.reason for each in cell.prompts if each.reason):
             where = ", ".join(str(each.prompt) for each in cell.prompts if each.reason == reason)
