@@ -24,7 +24,7 @@ class Dice:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._readers: list[Callable[[], Any]] = [random.getstate, np.random.get_state]
-        if "torch" in sys.modules:
+        if sys.modules.get("torch") is not None:
             self._readers.append(lambda: sys.modules["torch"].get_rng_state().numpy())
         self._readers += _own_generators(function)
         self._before = self._states()
