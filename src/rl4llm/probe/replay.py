@@ -149,13 +149,14 @@ class Replay:
             for key in _EXTRAS
             if key in batch
         }
+        logprob_weights, entropy_weights = share.weights[kind][:, rows, :length].to(self._device)
+        bonus = bool(entropy_weights.any())
         with self._trainer.compute_loss_context_manager():
             logprobs, entropies, *_ = getattr(self._trainer, FORWARD)(
-                self._trainer.model, ids, mask, length, compute_entropy=True, **extras
+                self._trainer.model, ids, mask, length, compute_entropy=bonus, **extras
             )
-        logprob_weights, entropy_weights = share.weights[kind][:, rows, :length].to(self._device)
         loss: Tensor = (logprobs * logprob_weights).sum()
-        return loss + (entropies * entropy_weights).sum() if entropy_weights.any() else loss
+        return loss + (entropies * entropy_weights).sum() if bonus else loss
 
 
 def _weighted(members: list[tuple[_Share, int]], kind: int) -> list[tuple[_Share, int]]:
