@@ -88,6 +88,7 @@ def row(settings: dict, report: AuditReport) -> str:
     cosines = [f"{bias.cosine:.3f}" for bias in report.consequences.bias if bias.exact and bias.cosine]
     found = [c["id"] if c["status"] == "warn" else f"**{c['id']}**" for c in findings(report.to_dict())]
     found += ["not wholly covered"] * bool(report.not_covered)
+    computes = computes.replace("|", "\\|")
     cells = label(settings), computes, kl, ", ".join(cosines) if len(cosines) == 2 else "", ", ".join(found)
     return f"| {' | '.join(cells)} |"
 
