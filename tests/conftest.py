@@ -8,6 +8,8 @@ from hypothesis import HealthCheck, settings
 from rl4llm.cli.main import run
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+# Importing readline exports a width to pytest's workers, and tables would be fitted to it.
+os.environ.pop("COLUMNS", None)
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
