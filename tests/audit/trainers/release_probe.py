@@ -67,7 +67,7 @@ def probe(name):
         by_token = release("trl")[:2] == (0, 16)
         normalised = np.sign(left_out) / np.sqrt(2) / (lengths.mean() if by_token else lengths)
         probe_groups(grpo, normalised, [] if by_token else layouts)
-        if release("trl") >= (0, 22):
+        if release("trl") >= (0, 22) and release("trl")[:2] != (0, 26):
             probe_groups(load("RLOO", beta=0), left_out, layouts)
 
         def likelihood(table):

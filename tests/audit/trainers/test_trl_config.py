@@ -295,3 +295,9 @@ def test_no_irrelevant_option_moves_the_gradient(target, family):
         for each in (loaded, loaded._but(**changed))
     )
     assert task.distance(after, before) < 1e-6
+
+
+def test_the_rloo_trainer_that_skips_micro_batches_is_refused(target, monkeypatch):
+    monkeypatch.setattr("rl4llm.losses.trainers.trl.config.release", lambda _: (0, 26, 2))
+    with pytest.raises(UsageError, match="counts each micro-batch twice"):
+        target("trl", trainer="RLOO")

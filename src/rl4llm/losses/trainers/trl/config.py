@@ -23,7 +23,7 @@ from rl4llm.losses.trainers.config_values import check_choice, coerce, looks_mis
 from rl4llm.losses.trainers.request import Request
 from rl4llm.losses.trainers.trl import axolotl
 from rl4llm.losses.trainers.trl import keys as trl_keys
-from rl4llm.losses.trainers.versions import importing, versions
+from rl4llm.losses.trainers.versions import importing, release, versions
 
 FAMILIES = ("GRPO", "RLOO", "DPO")
 #: Any config class accepts these on any machine.
@@ -260,6 +260,11 @@ def _family(trainer_class: type) -> str:
                 raise UsageError(
                     f"RLOOTrainer of trl {versions('trl')['trl']} is not supported: it was "
                     "rewritten in 0.22, so install that release or a later one"
+                )
+            if family == "RLOO" and release("trl")[:2] == (0, 26):
+                raise UsageError(
+                    f"RLOOTrainer of trl {versions('trl')['trl']} is not supported: it counts each "
+                    "micro-batch twice, and so samples anew before it has used a batch. Install trl==0.27.0"
                 )
             return family
     raise UsageError(
