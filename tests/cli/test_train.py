@@ -98,7 +98,7 @@ def test_ctrl_c_leaves_a_readable_run(tmp_path):
         encoding="utf-8",
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
-        assert "under way" in process.stderr.readline()
+        assert any("under way" in line for line in iter(process.stderr.readline, ""))
         process.send_signal(signal.SIGINT)
         out, err = process.communicate(timeout=120)
     assert (process.returncode, "cut short" in out, "Traceback" in err) == (130, True, False)
