@@ -44,7 +44,7 @@ try_trl() { env/bin/rl4llm compare trl --vocab 2 --length 2 --targets 0 --group-
 
 # An extra finds what the earlier ones installed, so the two sources take them in different orders.
 extras="sweep diagnose audit models trl"
-for source in "file://$(echo "$scratch"/dist/*.whl)" "git+file://$root"; do
+for source in "file://$(echo "$scratch"/dist/*.whl)" "git+file://localhost$root"; do
     home=$(mktemp -d "$scratch/try.XXXXXX")
     "$python" -m venv "$home/env"
     (
