@@ -80,7 +80,11 @@ def test_ranks_that_call_different_collectives_are_an_error():
         on_ranks(2, lambda rank: dist.barrier() if rank else dist.broadcast(torch.ones(1), 0))
 
 
-def test_ctrl_c_stops_a_rank_that_would_never_end():
+def test_ctrl_c_stops_a_rank_that_would_never_end(request):
+    # A job that a shell starts in the background ignores the signal.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+
     def work(rank):
         if rank == 0:
             dist.barrier()
