@@ -12,6 +12,8 @@ holds() { "$python" -c "import platform, sys; sys.exit(not ($1))"; }
 # First, so that nothing below picks a torch of its own.
 install torch==2.13.0
 install trl==1.20.0 transformers==5.27.1 accelerate==1.16.0 datasets==5.2.0 peft==0.22.0
+# TRL 1.9, which the tests lay over this one, imports it.
+install requests
 # An independent set of losses, which the tests use as a second opinion.
 install polgrad==0.2.1
 
