@@ -1,5 +1,6 @@
 """Where a figure is undefined or beyond float64, it is None with a reason."""
 
+import gc
 import json
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 import rl4llm
 from rl4llm.estimators.kl import KINDS
 from rl4llm.exact.figures import HEADLINE
+from rl4llm.exact.response.base import Setting
 from rl4llm.report.comparison import as_json, print_comparison
 
 
@@ -87,3 +89,14 @@ def test_a_huge_offset_costs_no_accuracy(name):
 def test_a_group_of_one_centres_to_nothing():
     (row, *_) = explained(rl4llm.compare("group-mean", group_size=1))
     assert (row["scale"], row["variance"], row["cosine"]) == (0, 0, None)
+
+
+def test_a_comparison_leaves_no_arrays_for_the_garbage_collector():
+    gc.collect()
+    before = sum(type(each) is Setting for each in gc.get_objects())
+    gc.disable()
+    try:
+        rl4llm.compare(["rloo", "grpo", "dapo", "gspo"], "eos", staleness=1)
+        assert sum(type(each) is Setting for each in gc.get_objects()) == before
+    finally:
+        gc.enable()

@@ -118,7 +118,7 @@ def any_route(setting: Setting, bound: Bound, size: int) -> Route | Weighing:
     except Random:
         raise
     except NoRoute as error:
-        reason = error
+        reason = error.with_traceback(None)
     structure = bound.estimator.structure
     # Of users' code that reads tokens, what the pieces' routes say is beside the point.
     unread = bool(structure.opaque or (structure.code and not bound.estimator.advantage.structure.classes))
@@ -148,6 +148,7 @@ def find_route(
     if opaque := bound.estimator.structure.opaque:
         raise NoRoute(opaque)
     routes = (TurnSums,) if bound.estimator.advantage.structure.contrasted else (Linear, ClassSums)
+    # Without their tracebacks, which would hold this frame's arrays in a cycle.
     reasons: list[NoRoute] = []
     for backend in (Listed,) if listed else (Graph, Tallied, Listed):
         if reasons and not any(isinstance(reason, Unfactored) for reason in reasons):
@@ -155,7 +156,7 @@ def find_route(
         try:
             responses: Responses[Any] = backend(setting, bound, by_position)
         except NoRoute as reason:
-            reasons.append(reason)
+            reasons.append(reason.with_traceback(None))
             continue
         for route in routes:
             try:
@@ -163,7 +164,7 @@ def find_route(
             except Random:
                 raise
             except NoRoute as reason:
-                reasons.append(reason)
+                reasons.append(reason.with_traceback(None))
     raise next((reason for reason in reversed(reasons) if not isinstance(reason, TooMany)), reasons[-1])
 
 
