@@ -298,6 +298,7 @@ BAD = {
 }
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize("command", ["compare", "fixed-point", "train"])
 @pytest.mark.parametrize("name", [*BAD, "unknown"])
 def test_a_bad_loss_gets_one_line(name, command, tmp_path, cli):

@@ -41,6 +41,7 @@ _READS = {
 class FunctionCode:
     """Trial runs find how the function wants its inputs, and the fastest sound way to run it."""
 
+    @np.errstate(all="ignore")
     def __init__(self, call: Call, name: str) -> None:
         if call.names("teacher_logits", "teacher_logprobs"):
             raise UsageError(f"{name} needs a teacher, which these tasks lack: `rl4llm audit` can check it")
@@ -105,6 +106,7 @@ class FunctionCode:
             return bool(np.allclose(mapped, first, 1e-5, 1e-9 * np.abs(first).max()))
         return False
 
+    @np.errstate(all="ignore")
     def __call__(self, batch: Batch, advantages: Array) -> Ascent:
         if advantages.shape[-1] > 1 and self.call.names("advantages"):
             raise UsageError(
