@@ -131,6 +131,21 @@ def test_weights_and_logs_are_identical_with_and_without(make_trainer, settings)
     assert own_logs(without) == own_logs(probed)
 
 
+@pytest.mark.parametrize(("per_generation", "repeated"), [(4, 0), (8, 4)])
+def test_the_trainers_own_forward_passes_are_not_repeated(make_trainer, per_generation, repeated):
+    class Counting(trl.GRPOTrainer):
+        def _get_per_token_logps_and_entropies(self, *args, **kwargs):
+            without_graph.append(kwargs.get("compute_entropy", False) and not torch.is_grad_enabled())
+            return super()._get_per_token_logps_and_entropies(*args, **kwargs)
+
+    without_graph = []
+    trainer = make_trainer(subclass=Counting, max_steps=1, steps_per_generation=per_generation)
+    (m,) = train(trainer)
+    assert m.grad_variance > 0
+    assert sum(without_graph) == repeated
+    assert "_get_per_token_logps_and_entropies" not in vars(trainer)
+
+
 def test_figures_reach_the_trainers_logger_and_the_file(make_trainer, tmp_path):
     trainer = make_trainer(max_steps=5, logging_steps=5)
     measurements = train(trainer, every=2)

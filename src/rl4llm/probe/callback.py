@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
+from contextlib import ExitStack
 from statistics import fmean
 from typing import Any
 
@@ -18,9 +19,10 @@ from rl4llm.probe.layouts import Layout, borrowed
 from rl4llm.probe.moments import GradientMoments
 from rl4llm.probe.recorder import DEFAULT_EVERY, Recorder
 from rl4llm.probe.replay import ROW_KEY, Generation, Replay
+from rl4llm.probe.token_weights import FORWARD, forwards_kept
 
 _GENERATE = "_generate_and_score_completions"
-_NEEDED = (_GENERATE, "_get_per_token_logps_and_entropies", "_buffered_inputs", "num_generations")
+_NEEDED = (_GENERATE, FORWARD, "_buffered_inputs", "num_generations")
 # The copy of the trainer would inherit these from the instance, still bound to the original.
 _LOSS_METHODS = {"compute_loss", "_compute_loss"}
 
@@ -55,6 +57,7 @@ class ProbeCallback(TrainerCallback):
         self._generations: list[Generation] = []
         self._unlogged: Measurement | None = None
         self._watching = self._generated = False
+        self._keeping = ExitStack()
         self._generate = getattr(trainer, _GENERATE, None)
         if self._generate is not None:
             setattr(trainer, _GENERATE, self._generate_and_keep)
@@ -86,6 +89,7 @@ class ProbeCallback(TrainerCallback):
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         """Measure, while the weights are still those that wrote the responses."""
+        self._keeping.close()
         self.on_substep_end(args, state, control)
         generations, self._generations, self._watching = self._generations, [], False
         recorder, model = self._recorder, self._trainer.model
@@ -111,6 +115,7 @@ class ProbeCallback(TrainerCallback):
 
     def _generate_and_keep(self, *args: Any, **kwargs: Any) -> Any:
         assert self._generate is not None
+        self._keeping.close()
         batch = self._generate(*args, **kwargs)
         if self._watching and self._trainer.model.training:
             self._generated = True
@@ -120,6 +125,7 @@ class ProbeCallback(TrainerCallback):
                 rewards = self._trainer._metrics["train"].get("reward") or [None]
                 kept = Generation(copy.copy(self._trainer), dict(batch), finite_or_none(rewards[-1]))
                 self._generations.append(kept)
+                self._keeping.enter_context(forwards_kept(self._trainer, kept.forwards))
         return batch
 
     def _measure(

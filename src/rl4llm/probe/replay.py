@@ -20,7 +20,7 @@ from rl4llm.probe.failure import CannotMeasureError
 from rl4llm.probe.gradients import Losses
 from rl4llm.probe.halves import half_advantages, halves_of
 from rl4llm.probe.layouts import Layout
-from rl4llm.probe.token_weights import FORWARD, token_weights
+from rl4llm.probe.token_weights import FORWARD, Forward, token_weights
 
 # Added to a generation batch, and carried along by TRL's shuffle: each row's first position.
 ROW_KEY = "rl4llm_probe_row"
@@ -34,12 +34,14 @@ class Generation:
     """One rank's generation batch in its first order, where groups are adjacent, and as TRL cut it up.
 
     `trainer` is a shallow copy from before any of these losses: a loss may adapt its coefficients.
+    `forwards` are the trainer's passes over the micro-batches, as far as this step went through them.
     """
 
     trainer: Any
     batch: dict[str, Any]
     reward: float | None
     micro_batches: list[dict[str, Any]] = field(default_factory=list)
+    forwards: list[Forward] = field(default_factory=list)
 
 
 @dataclass(frozen=True, eq=False)
@@ -169,11 +171,12 @@ def _weigh(generation: Generation, halved: Tensor | None) -> _Share:
     mask = batch["completion_mask"] * batch.get("tool_mask", 1)
     weights = torch.zeros(2, 2, *mask.shape, device=mask.device)
     entropy_sum = 0.0
+    forwards = iter(generation.forwards)
     for inputs in generation.micro_batches:
         rows, advantages = inputs[ROW_KEY], [inputs["advantages"]]
         if halved is not None:
             advantages.append(halved.to(advantages[0])[rows])
-        found, entropies = token_weights(generation.trainer, inputs, advantages)
+        found, entropies = token_weights(generation.trainer, inputs, advantages, next(forwards, None))
         length = entropies.shape[1]
         weights[: len(found), :, rows, :length] = found
         entropy_sum += (entropies * mask[rows, :length]).sum().item()

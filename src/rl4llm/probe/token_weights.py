@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import copy
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -24,10 +26,35 @@ _FOREIGN_LOSS = (
 )
 
 
+class Forward(NamedTuple):
+    """One of the trainer's own forward passes: its token ids, and its outputs without their graph."""
+
+    ids: Tensor | None
+    outputs: tuple[Any, ...]
+
+
+@contextmanager
+def forwards_kept(trainer: Any, kept: list[Forward]) -> Iterator[None]:
+    """Append the passes that the trainer makes for its loss, so that the probe need not repeat them."""
+    original = getattr(trainer, FORWARD)
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        outputs = original(*args, **kwargs)
+        if torch.is_grad_enabled():
+            copies = (each.detach().clone() if isinstance(each, Tensor) else each for each in outputs)
+            kept.append(Forward(args[1] if len(args) > 1 else None, tuple(copies)))
+        return outputs
+
+    with mock.patch.object(trainer, FORWARD, forward):
+        yield
+
+
 def token_weights(
-    trainer: Any, inputs: dict[str, Any], advantages: Sequence[Tensor]
+    trainer: Any, inputs: dict[str, Any], advantages: Sequence[Tensor], made: Forward | None
 ) -> tuple[Tensor, Tensor]:
-    """One micro-batch's weights under each of several `advantages`, from one forward pass.
+    """One micro-batch's weights under each of several `advantages`, from at most one forward pass.
+
+    It needs none if `made`, a pass of the trainer's at the present weights, was over this micro-batch.
 
     Returns:
         The loss's derivatives by log-probability and by entropy, (advantages, 2, row, token), and the
@@ -35,7 +62,8 @@ def token_weights(
     """
     divisor = 1 if _loss_is_scaled_for_accumulation(trainer) else trainer.current_gradient_accumulation_steps
     weights: list[Tensor] = []
-    known = None
+    ids = torch.cat([inputs["prompt_ids"], inputs["completion_ids"]], 1)
+    known = made.outputs if made and made.ids is not None and torch.equal(made.ids, ids) else None
     for each in advantages:
         loss, known = _loss_of_detached_outputs(trainer, inputs | {"advantages": each}, known)
         parts = torch.autograd.grad(loss / divisor, known[:2], materialize_grads=True)
