@@ -3,10 +3,11 @@
 import tempfile
 from pathlib import Path
 
+from loky import cpu_count
+
 import rl4llm
 from benchmarks.harness import Result, command_time
 from benchmarks.loopback import loopback_cluster
-from rl4llm.sweep.local import cores
 
 CELLS, TARGET = 60, 1.7
 GRID = f"""
@@ -43,7 +44,7 @@ def run() -> list[Result]:
             Result(
                 f"sweep of {CELLS} trainings, two {name} workers",
                 f"{two:.1f} s ({one / two:.2f} times as fast)",
-                f"one worker: {one:.1f} s, on {cores()} cores",
+                f"one worker: {one:.1f} s, on {cpu_count()} cores",
                 f"{TARGET} times as fast",
                 one / two >= TARGET,
             )
