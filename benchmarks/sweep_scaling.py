@@ -1,6 +1,7 @@
 """`rl4llm sweep` on a CPU-bound grid with one worker and with two: the whole command, start-up included."""
 
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from loky import cpu_count
@@ -33,6 +34,19 @@ def _dask(folder: Path, workers: int) -> float:
         return _seconds(folder, "--scheduler", cluster.address)
 
 
+def _ceiling() -> Result:
+    """What a second core is worth here. Two virtual cores may be halves of one real one."""
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(2) as pool:
+        folders = [Path(tempfile.mkdtemp(dir=scratch)) for _ in range(3)]
+        alone = _local(folders[0], 1)
+        together = max(pool.map(_local, folders[1:], (1, 1)))
+    return Result(
+        "two unrelated sweeps at once, one worker each",
+        f"{together:.1f} s ({2 * alone / together:.2f} times the work per second)",
+        f"one alone: {alone:.1f} s",
+    )
+
+
 def run() -> list[Result]:
     # Compile now, so that the first sweep does not pay for it.
     rl4llm.train("rloo", steps=1, seeds=1, variance=False)
@@ -49,4 +63,4 @@ def run() -> list[Result]:
                 one / two >= TARGET,
             )
         )
-    return results
+    return [*results, _ceiling()]
