@@ -15,6 +15,9 @@ from rl4llm.sweep.local import ONE_THREAD
 
 # probe_gpu needs a GPU, and is run by hand.
 _NOT_RUN = ("__main__", "harness", "baselines", "branching_loss", "loopback", "made_up_runs", "probe_gpu")
+NAMES = [
+    each.name for each in pkgutil.iter_modules([str(Path(__file__).parent)]) if each.name not in _NOT_RUN
+]
 
 
 def _measure(name: str) -> list[Result]:
@@ -35,12 +38,10 @@ def main(arguments: list[str]) -> int:
         results = importlib.import_module(f"benchmarks.{arguments[1]}").run()
         print("\n" + json.dumps([asdict(result) for result in results], default=bool))
         return 0
-    known = [each.name for each in pkgutil.iter_modules([str(Path(__file__).parent)])]
-    known = [name for name in known if name not in _NOT_RUN]
-    if unknown := set(arguments) - set(known):
-        sys.exit(f"no benchmark {', '.join(unknown)}: choose from {', '.join(known)}")
+    if unknown := set(arguments) - set(NAMES):
+        sys.exit(f"no benchmark {', '.join(unknown)}: choose from {', '.join(NAMES)}")
     missed = 0
-    for name in arguments or known:
+    for name in arguments or NAMES:
         print(f"\n{name}", flush=True)
         results = _measure(name)
         verdicts = {True: "met", False: "MISSED", None: ""}
