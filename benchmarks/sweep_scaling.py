@@ -38,6 +38,7 @@ def _ceiling() -> Result:
     """What a second core is worth here. Two virtual cores may be halves of one real one."""
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(2) as pool:
         folders = [Path(tempfile.mkdtemp(dir=scratch)) for _ in range(3)]
+        # Timed again, right beside the pair: a shared machine's speed drifts within minutes.
         alone = _local(folders[0], 1)
         together = max(pool.map(_local, folders[1:], (1, 1)))
     return Result(
