@@ -9,8 +9,8 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 #: For each trainer, the import that any use of it costs, and a configuration with a KL term.
 TRAINERS = {
     "trl": ("from trl import GRPOTrainer", ("--config", str(EXAMPLES / "grpo_recipe.yaml"))),
-    "verl": ("import rl4llm.losses.trainers.verl.code", ("--config", str(EXAMPLES / "verl_grpo.sh"))),
-    "openrlhf": ("import rl4llm.losses.trainers.openrlhf.code", ()),
+    "verl": ("import rl4llm.trainers.verl.code", ("--config", str(EXAMPLES / "verl_grpo.sh"))),
+    "openrlhf": ("import rl4llm.trainers.openrlhf.code", ()),
 }
 LIMITS = {1: 60, 2: 120}
 

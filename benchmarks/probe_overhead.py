@@ -24,7 +24,7 @@ def random_trainer(
     import transformers
     import trl
 
-    from rl4llm.losses.trainers.table_model import table_tokenizer
+    from rl4llm.trainers.table_model import table_tokenizer
 
     def even_sum(completion_ids: list[list[int]], **_: Any) -> list[float]:
         return [float(sum(ids) % 2 == 0) for ids in completion_ids]

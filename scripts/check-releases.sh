@@ -8,7 +8,7 @@ set -euo pipefail
 python=${1:?usage: check-releases.sh PATH_TO_PYTHON [NAME-VERSION ...]}
 shift
 root=$(cd "$(dirname "$0")/.." && pwd)
-list='from rl4llm.losses.trainers.versions import SUPPORTED
+list='from rl4llm.trainers.versions import SUPPORTED
 print(*(f"{name}-{version}" for name in SUPPORTED for version in SUPPORTED[name]))'
 # shellcheck disable=SC2046
 [ $# -gt 0 ] || set -- $("$python" -c "$list")
@@ -19,7 +19,7 @@ trap 'rm -rf "$RL4LLM_ENVS"' EXIT
 status=0
 for release in "$@"; do
     if "$root/scripts/build-trl-envs.sh" "$python" "$release" >/dev/null &&
-        PYTHONPATH="$RL4LLM_ENVS/$release:$root/src:$root" "$python" -m tests.audit.trainers.release_probe "$release"; then
+        PYTHONPATH="$RL4LLM_ENVS/$release:$root/src:$root" "$python" -m tests.trainers.release_probe "$release"; then
         echo "ok $release"
     else
         echo "FAILED $release"

@@ -11,10 +11,10 @@ from pathlib import Path
 
 from rl4llm.audit import AuditReport, audit
 from rl4llm.audit.results.report import AuditRow
-from rl4llm.core.disk import write_text
-from rl4llm.losses.trainers import all_settings
-from rl4llm.losses.trainers.config_values import show
-from rl4llm.report.audit_tables import all_table, findings
+from rl4llm.audit.results.tables import all_table, findings
+from rl4llm.plumbing.disk import write_text
+from rl4llm.trainers import all_settings
+from rl4llm.trainers.config_values import show
 
 PAGE = Path(__file__).parents[1] / "docs" / "trainers.md"
 MARK = "<!-- Everything below is written by scripts/trainers_page.py. -->"

@@ -1,8 +1,8 @@
 import io
 
 from rl4llm.cli.display import Display
-from rl4llm.core import progress
-from rl4llm.core.progress import working
+from rl4llm.plumbing import progress
+from rl4llm.plumbing.progress import working
 
 
 class Terminal(io.StringIO):

@@ -1,6 +1,6 @@
 import pytest
 
-from rl4llm.core.options import COMMANDS, OPTIONS
+from rl4llm.options import COMMANDS, OPTIONS
 
 
 @pytest.mark.parametrize("command", COMMANDS)

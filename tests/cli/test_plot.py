@@ -6,8 +6,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from rl4llm.files.probe_log import append_record, read_probe_log
-from rl4llm.report.probe_figure import probe_figure
+from rl4llm.probe.figure import probe_figure
+from rl4llm.probe.log import append_record, read_probe_log
 
 SAMPLE = Path(__file__).parents[1] / "formats" / "probe-1"
 

@@ -7,7 +7,7 @@ import datasets
 import transformers
 import trl
 
-from rl4llm.losses.trainers.table_model import table_tokenizer
+from rl4llm.trainers.table_model import table_tokenizer
 
 CURRENT = hasattr(trl.GRPOConfig, "loss_type")
 

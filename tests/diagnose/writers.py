@@ -10,8 +10,8 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from rl4llm.files.probe_log import append_record
-from rl4llm.losses.trainers.stand_ins import stand_ins
+from rl4llm.probe.log import append_record
+from rl4llm.trainers.stand_ins import stand_ins
 
 
 def verl_module(name):

@@ -7,7 +7,7 @@ import pytest
 
 import rl4llm
 from rl4llm.estimators.batch import Batch
-from tests.audit.trainers.conftest import need
+from tests.trainers.conftest import need
 
 torch = pytest.importorskip("torch")
 GROUPS, SIZE, WIDTH = 3, 5, 7
@@ -55,7 +55,7 @@ class Options(dict):
 @pytest.fixture
 def verl():
     need("verl")
-    from rl4llm.losses.trainers.verl import code  # noqa: F401, I001  (stands in for its GPU packages)
+    from rl4llm.trainers.verl import code  # noqa: F401, I001  (stands in for its GPU packages)
     from verl.trainer.ppo import core_algos
 
     return core_algos

@@ -10,7 +10,7 @@ import rl4llm
 from rl4llm.core.policy import Policies
 from rl4llm.core.rollouts import listing, sample
 from rl4llm.errors import UsageError
-from rl4llm.estimators.bound import Bound
+from rl4llm.estimators.bound import BoundEstimator
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 TINY = rl4llm.eos_testbed(vocab=3, length=2, targets=[0, 1])
@@ -122,12 +122,12 @@ def test_the_optimal_token_baseline_is_biased_on_the_hard_prompt():
 
 def test_the_optimal_token_baseline_is_verls():
     torch = pytest.importorskip("torch")
-    pytest.importorskip("rl4llm.losses.trainers.verl.code")
+    pytest.importorskip("rl4llm.trainers.verl.code")
     from verl.trainer.ppo.core_algos import compute_optimal_token_baseline_advantage
 
     task, ours = rl4llm.eos_testbed(), rl4llm.estimator(f"{EXAMPLES}/optimal_token_baseline.py:advantage")
     rollouts = sample(task, task.reference, np.full((50, 4), 3), np.random.default_rng(0))
-    batch = Bound(ours, task, Policies.fresh(task.reference, task.reference)).batch(rollouts)
+    batch = BoundEstimator(ours, task, Policies.fresh(task.reference, task.reference)).batch(rollouts)
     paid, mask, logprobs, squares = (
         torch.tensor(each.reshape(200, -1), dtype=torch.float64)
         for each in (batch.paid, batch.mask, batch.logprobs, batch.sum_pi_squared)

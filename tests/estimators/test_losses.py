@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import rl4llm
-from rl4llm.core.usercode import load_object
 from rl4llm.errors import UsageError
 from rl4llm.exact.figures import HEADLINE
+from rl4llm.usercode.loading import load_object
 from tests import oracle
 
 torch = pytest.importorskip("torch")

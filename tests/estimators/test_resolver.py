@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import rl4llm
+from rl4llm.analyses.verdicts import notes, sentences
 from rl4llm.errors import UsageError
 from rl4llm.estimators.inputs import INPUTS, RATIO_INPUTS
-from rl4llm.report.verdicts import notes, sentences
 
 TASK = rl4llm.make_task("default", vocab=2, length=2, targets=[0, 1])
 OWN = rl4llm.estimator("rloo", kl="k2-loss", beta=0.3)

@@ -15,10 +15,8 @@ from rl4llm.estimators.advantages.stepwise import Gae
 from rl4llm.estimators.aggregations import BatchMean, ResponseMean, TokenSum
 from rl4llm.estimators.estimator import Estimator
 from rl4llm.estimators.kl import InReward, OnTokens
-from rl4llm.estimators.ratios.dppo import DppoTv
 from rl4llm.estimators.ratios.importance import Importance
-from rl4llm.estimators.ratios.penalties import Regression
-from rl4llm.estimators.ratios.trust_regions import Clip
+from rl4llm.estimators.ratios.trust_regions import Clip, DppoTv, Regression
 from rl4llm.estimators.whitening import Whiten
 from tests import oracle
 

@@ -6,12 +6,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rl4llm
-from rl4llm.core.spelling import name_of
 from rl4llm.estimators.aggregations import AGGREGATIONS
 from rl4llm.estimators.catalogue import CATALOGUE, turns
 from rl4llm.estimators.kl import KINDS as KL_KINDS
 from rl4llm.estimators.ratios import RATIOS
 from rl4llm.exact.results import NoRoute
+from rl4llm.plumbing.spelling import name_of
 from tests import oracle
 from tests.oracle import KINDS, SURROGATES, brute_force, random_policies, random_task
 

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import rl4llm
+from rl4llm.analyses.comparison_report import as_json, print_comparison
 from rl4llm.estimators.kl import KINDS
 from rl4llm.exact.figures import HEADLINE
-from rl4llm.exact.response.base import Setting
-from rl4llm.report.comparison import as_json, print_comparison
+from rl4llm.exact.response.base import TaskPolicies
 
 
 def explained(found):
@@ -93,10 +93,10 @@ def test_a_group_of_one_centres_to_nothing():
 
 def test_a_comparison_leaves_no_arrays_for_the_garbage_collector():
     gc.collect()
-    before = sum(type(each) is Setting for each in gc.get_objects())
+    before = sum(type(each) is TaskPolicies for each in gc.get_objects())
     gc.disable()
     try:
         rl4llm.compare(["rloo", "grpo", "dapo", "gspo"], "eos", staleness=1)
-        assert sum(type(each) is Setting for each in gc.get_objects()) == before
+        assert sum(type(each) is TaskPolicies for each in gc.get_objects()) == before
     finally:
         gc.enable()

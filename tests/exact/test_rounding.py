@@ -7,8 +7,8 @@ import pytest
 from mpmath import exp, fsum, log, mp, mpf, sqrt
 
 import rl4llm
+from rl4llm.analyses.verdicts import sentences
 from rl4llm.exact.figures import HEADLINE
-from rl4llm.report.verdicts import sentences
 
 NAMES = ("reinforce", "value-baseline", "rloo", "grpo", "maxrl", "gae", "exact-advantage", "reward-to-go")
 VOCAB, SIZE = 3, 2

@@ -3,7 +3,7 @@
 from functools import cache
 
 from rl4llm.experiments import catalogue
-from rl4llm.experiments.kit.data import Data
+from rl4llm.experiments.common.data import Data
 
 data = cache(catalogue.measure)
 

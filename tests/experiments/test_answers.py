@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from rl4llm.core.spelling import parse_value
 from rl4llm.experiments import NAMES, catalogue, run
-from rl4llm.experiments.kit.data import Amount, Data
-from rl4llm.experiments.kit.words import listed, moves, times
+from rl4llm.experiments.common.data import Amount, Data
+from rl4llm.experiments.common.words import listed, moves, times
+from rl4llm.plumbing.spelling import parse_value
 from tests.experiments.measured import answer, data, swapped
 
 SETTINGS = {"pass_rate", "offset", "critic_error", "lam", "beta", "rate"}

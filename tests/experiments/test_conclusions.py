@@ -19,7 +19,7 @@ from rl4llm.experiments import (
     over_optimisation,
     pass_at_k,
 )
-from rl4llm.experiments.kit.words import direction
+from rl4llm.experiments.common.words import direction
 from tests.experiments.measured import data
 from tests.offline import offline_pairs
 

@@ -8,7 +8,7 @@ from matplotlib.colors import same_color
 
 from rl4llm.estimators.catalogue import CATALOGUE
 from rl4llm.experiments import NAMES, catalogue
-from rl4llm.experiments.kit.panels import panels
+from rl4llm.experiments.common.panels import panels
 from rl4llm.methods.catalogue import METHODS
 from rl4llm.report.style import colour
 from tests.experiments.measured import data

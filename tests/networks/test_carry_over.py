@@ -7,8 +7,8 @@ pytest.importorskip("torch")
 
 import rl4llm
 from rl4llm.experiments import carry_over, catalogue
-from rl4llm.experiments.kit import claims
-from rl4llm.experiments.kit.data import Data
+from rl4llm.experiments.common import claims
+from rl4llm.experiments.common.data import Data
 from rl4llm.networks import transformer_torch
 from rl4llm.tasks import network
 from tests.experiments.test_figures import faults

@@ -9,8 +9,8 @@ trl = pytest.importorskip("trl")
 
 from datasets import Dataset  # noqa: E402
 
-from rl4llm.losses.trainers.table_model import table_model, table_tokenizer  # noqa: E402
 from rl4llm.probe import ProbeCallback  # noqa: E402
+from rl4llm.trainers.table_model import table_model, table_tokenizer  # noqa: E402
 
 GROUPS, GROUP_SIZE = 1000, 4
 VOCAB, LENGTH, TARGETS = 4, 3, [0, 1]

@@ -3,7 +3,7 @@
 import pytest
 
 from rl4llm.errors import UsageError
-from rl4llm.files.probe_log import read_probe_log
+from rl4llm.probe.log import read_probe_log
 
 torch = pytest.importorskip("torch")
 trl = pytest.importorskip("trl")

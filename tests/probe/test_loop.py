@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 
-from rl4llm.files.probe_log import read_probe_log
+from rl4llm.probe.log import read_probe_log
 
 torch = pytest.importorskip("torch")
 

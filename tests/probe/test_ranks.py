@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from rl4llm.files.probe_log import read_probe_log
+from rl4llm.probe.log import read_probe_log
 
 pytest.importorskip("trl")
 

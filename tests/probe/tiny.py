@@ -5,7 +5,7 @@ import peft
 import transformers
 import trl
 
-from rl4llm.losses.trainers.table_model import table_tokenizer
+from rl4llm.trainers.table_model import table_tokenizer
 
 VOCAB = 6  # The last token ends a response, so lengths differ.
 

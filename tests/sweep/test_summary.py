@@ -1,8 +1,8 @@
 import pandas as pd
 import pytest
 
-from rl4llm.analyses.ranking import Entry, entry, ranked
 from rl4llm.sweep import run_sweep
+from rl4llm.sweep.ranking import Entry, entry, ranked
 
 
 @pytest.mark.parametrize(

@@ -10,9 +10,9 @@ import pytest
 import rl4llm
 from rl4llm import metrics
 from rl4llm.core.policy import Policies
-from rl4llm.estimators.bound import Bound
+from rl4llm.estimators.bound import BoundEstimator
 from rl4llm.exact.engine import find_route, setting_at
-from rl4llm.exact.response.base import Setting
+from rl4llm.exact.response.base import TaskPolicies
 from tests.episodes import METHODS, Machine, Prompt, World, policies, steps_of
 
 MESSAGES, MACHINE = World(25, turn_length=2, end_of_turn=1), Machine(28, turns=3)
@@ -82,7 +82,7 @@ def test_the_graph_and_the_listing_agree_on_what_replies_add(spec):
         entropy_bonus=0.1,
     )
     routes = [
-        find_route(setting_at(task, at), Bound(chosen, task, at), 3, by_position=True, listed=listed)
+        find_route(setting_at(task, at), BoundEstimator(chosen, task, at), 3, by_position=True, listed=listed)
         for listed in (False, True)
     ]
     graph, listing = (route.responses.luck(route.expected_channels()) for route in routes)
@@ -112,8 +112,8 @@ def test_the_command_shows_turns(cli, task, tmp_path):
 @pytest.mark.parametrize("world", [MESSAGES, MACHINE], ids=["messages", "machine"])
 def test_the_weights_that_the_solver_levels_give_the_mean(spec, world):
     task, at = policies(world, "new")
-    setting = Setting(task, Policies.fresh(at.current, task.reference))
-    route = find_route(setting, Bound(rl4llm.estimator(spec), task, setting.policies), 3)
+    setting = TaskPolicies(task, Policies.fresh(at.current, task.reference))
+    route = find_route(setting, BoundEstimator(rl4llm.estimator(spec), task, setting.policies), 3)
     flows = setting.reach[:, : task.language.n_states, None] * at.current.probs
     with np.errstate(invalid="ignore"):
         weights, _ = route.token_means()

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import rl4llm
 from rl4llm.core.policy import Policies
 from rl4llm.core.rollouts import sample
-from rl4llm.estimators.bound import Bound
+from rl4llm.estimators.bound import BoundEstimator
 from rl4llm.estimators.catalogue import BASIC
 from rl4llm.estimators.catalogue.turns import ENTRIES
 from rl4llm.exact.group.tables import Lattice, SparseLattice
@@ -98,7 +98,10 @@ def test_rows_are_counted_across_the_batch(spec):
 
 def test_slime_normalises_over_the_batch_unless_each_episode_is_one_row():
     task, chosen = rl4llm.make_task("tool"), rl4llm.estimator("rows-split(groups_per_batch=2)")
-    bound, rng = Bound(chosen, task, Policies.fresh(task.reference, task.reference)), np.random.default_rng(0)
+    bound, rng = (
+        BoundEstimator(chosen, task, Policies.fresh(task.reference, task.reference)),
+        np.random.default_rng(0),
+    )
     drawn = sample(task, task.reference, np.tile([[0], [1]], (400, 1, 2)), rng)
     whole = chosen.weigh(bound.batch(drawn)).advantages
     part = chosen.weigh(bound.batch(drawn[:, :1], chosen.pool(bound.batch(drawn[:, 1:])))).advantages
@@ -176,7 +179,7 @@ def test_the_simpler_form_for_one_turn_gives_the_same_weights(name):
     drawn = sample(task, task.reference, np.zeros((50, 1, 4), dtype=int), np.random.default_rng(0))
     chosen, at = rl4llm.estimator(name), Policies.fresh(task.reference, task.reference)
     full, simple = (
-        each.weigh(Bound(each, task, at).batch(drawn)) for each in (chosen, chosen.simplified(task))
+        each.weigh(BoundEstimator(each, task, at).batch(drawn)) for each in (chosen, chosen.simplified(task))
     )
     np.testing.assert_allclose(simple.tokens, full.tokens, atol=1e-12)
     assert rl4llm.moments(rl4llm.make_task("chain-eos", length=40), name).exact

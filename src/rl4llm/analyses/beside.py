@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from rl4llm.core.policy import Policies, Policy
-from rl4llm.exact.response.base import Setting
+from rl4llm.exact.response.base import TaskPolicies
 
 
-def as_table(setting: Setting) -> Setting:
+def as_table(setting: TaskPolicies) -> TaskPolicies:
     """The same task and the same four distributions, with one softmax per state."""
     task, policies = setting.task, vars(setting.policies)
 
@@ -20,4 +20,4 @@ def as_table(setting: Setting) -> Setting:
     # Policies that were one object stay one, which is how the engine knows that samples are fresh.
     tables = {policy: table(policy) for policy in {task.reference, *policies.values()}}
     moved = Policies(**{role: tables[policy] for role, policy in policies.items()})
-    return Setting(replace(task, reference=tables[task.reference]), moved)
+    return TaskPolicies(replace(task, reference=tables[task.reference]), moved)

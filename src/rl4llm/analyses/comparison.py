@@ -12,22 +12,22 @@ from rl4llm.analyses.staleness import stale_policies
 from rl4llm.core.arrays import Array, dots
 from rl4llm.core.network import NetworkPolicy
 from rl4llm.core.optimum import optimal_policy
-from rl4llm.core.options import known_keywords
 from rl4llm.core.policy import Policies, Policy
-from rl4llm.core.progress import working
 from rl4llm.core.sampler import Sampler
 from rl4llm.core.task import Task
 from rl4llm.errors import UsageError
 from rl4llm.estimators import resolver
-from rl4llm.estimators.bound import Bound
+from rl4llm.estimators.bound import BoundEstimator
 from rl4llm.estimators.catalogue import BASIC, CATALOGUE
 from rl4llm.estimators.estimator import Estimator
 from rl4llm.estimators.resolver import PIECES, EstimatorLike
 from rl4llm.exact.engine import sample_blocks
-from rl4llm.exact.response.base import Setting
+from rl4llm.exact.response.base import TaskPolicies
 from rl4llm.exact.results import NoRoute
 from rl4llm.exact.truth import Truth
 from rl4llm.metrics import expected_reward
+from rl4llm.options import known_keywords
+from rl4llm.plumbing.progress import working
 from rl4llm.tasks.catalogue import make_task
 
 
@@ -52,25 +52,25 @@ class Comparison:
         )
 
     def __repr__(self) -> str:
-        from rl4llm.report.comparison import summarised
+        from rl4llm.analyses.comparison_report import summarised
 
         return str(summarised(self))
 
     def _repr_html_(self) -> str:
-        from rl4llm.report.comparison import summarised
+        from rl4llm.analyses.comparison_report import summarised
 
         return summarised(self).html()
 
     def to_pandas(self) -> Any:
         """The rows as a pandas.DataFrame, with the columns of the CSV file."""
-        from rl4llm.report.comparison import flat_rows
+        from rl4llm.analyses.comparison_report import flat_rows
         from rl4llm.report.summary import data_frame
 
         return data_frame(flat_rows(self))
 
     def figure(self) -> Any:
         """A matplotlib figure of each estimator's useful SNR, scale and cosine."""
-        from rl4llm.report.comparison_figure import comparison_figure
+        from rl4llm.analyses.comparison_figure import comparison_figure
 
         return comparison_figure(self)
 
@@ -119,10 +119,10 @@ def compare(
         "sampler_seed": sampler_seed,
     }
     policies = stale_policies(task, policy_at(task, at), updates=staleness, **sampling)  # type: ignore[arg-type]
-    setting = Setting(task, policies)
+    setting = TaskPolicies(task, policies)
     _check_meaning(pieces, policies)
     for estimator, size in cells if samples is not None else ():
-        sample_blocks(Bound(estimator, task, policies), size, samples)
+        sample_blocks(BoundEstimator(estimator, task, policies), size, samples)
     rates = _pass_rates(setting)
     pass_rates = np.append(rates, task.prompt_weights @ rates)
     truth, rows = Truth(setting), []
@@ -143,7 +143,7 @@ def compare(
     return Comparison(tuple(rows), task, policies, tuple(chosen), conditions, tuple(dict.fromkeys(left_out)))
 
 
-def _pass_rates(setting: Setting) -> Array:
+def _pass_rates(setting: TaskPolicies) -> Array:
     task, policies = setting.task.unshifted or setting.task, setting.policies
     if task.edge_rewards is None and policies.on_policy:
         return dots(setting.reach[:, task.language.n_states :], task.over_outcomes(task.outcomes))
@@ -220,5 +220,5 @@ def _conditions(at: object, staleness: int, sampler: Sampler) -> str:
 
 def _check_positions(task: Task) -> None:
     """Refuse before the work what would be refused for every estimator."""
-    if Setting(task, Policies.fresh(task.reference, task.reference)).row_positions is None:
+    if TaskPolicies(task, Policies.fresh(task.reference, task.reference)).row_positions is None:
         raise UsageError(f"the parameters of {task.name} belong to no one position: leave out --by-position")

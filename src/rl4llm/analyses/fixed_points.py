@@ -11,13 +11,13 @@ from rl4llm.analyses.solver import Problem, Rest, polish, pull, solve
 from rl4llm.core.arrays import Array
 from rl4llm.core.network import NetworkPolicy
 from rl4llm.core.optimum import SMALLEST_BETA, optimal_policy
-from rl4llm.core.options import known_keywords
 from rl4llm.core.policy import Policy
 from rl4llm.core.task import Task
 from rl4llm.errors import UsageError
 from rl4llm.estimators import resolver
 from rl4llm.estimators.resolver import PIECES, EstimatorLike
 from rl4llm.exact.results import NoRoute
+from rl4llm.options import known_keywords
 from rl4llm.tasks.catalogue import make_task
 
 _LOG_BETAS = (np.log(SMALLEST_BETA) + 1e-9, np.log(1e9))
@@ -64,12 +64,12 @@ class FixedPoints:
         raise UsageError(f"there is no fixed point of {estimator!r} on prompt {prompt!r} here")
 
     def __repr__(self) -> str:
-        from rl4llm.report.fixed_points import summarised
+        from rl4llm.analyses.fixed_points_report import summarised
 
         return str(summarised(self))
 
     def _repr_html_(self) -> str:
-        from rl4llm.report.fixed_points import summarised
+        from rl4llm.analyses.fixed_points_report import summarised
 
         return summarised(self).html()
 
@@ -81,7 +81,7 @@ class FixedPoints:
 
     def figure(self) -> Any:
         """A matplotlib figure of each resting point against the frontier of π*."""
-        from rl4llm.report.fixed_points import fixed_point_figure
+        from rl4llm.analyses.fixed_points_report import fixed_point_figure
 
         return fixed_point_figure(self)
 

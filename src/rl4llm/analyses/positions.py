@@ -9,12 +9,12 @@ from rl4llm.core import passes
 from rl4llm.core.arrays import Array, row_sums
 from rl4llm.core.policy import Policies, Policy
 from rl4llm.core.task import Task
-from rl4llm.estimators.bound import Bound
+from rl4llm.estimators.bound import BoundEstimator
 from rl4llm.estimators.estimator import Estimator
 from rl4llm.estimators.resolver import EstimatorLike
 from rl4llm.estimators.resolver import estimator as find_estimator
 from rl4llm.exact.engine import find_route, setting_at
-from rl4llm.exact.response.base import Setting
+from rl4llm.exact.response.base import TaskPolicies
 from rl4llm.exact.results import NoRoute, resolved, written_out
 
 
@@ -61,7 +61,7 @@ def by_position(
     return _summed(_by_row(setting, find_estimator(estimator), group_size)[0], setting, turns)
 
 
-def views(setting: Setting, estimator: Estimator, size: int) -> list[dict[str, Any]]:
+def views(setting: TaskPolicies, estimator: Estimator, size: int) -> list[dict[str, Any]]:
     """A row's `positions` and, on a task with turns, its `turns`: for each prompt, and then for all."""
     task, (figures, mean) = setting.task, _by_row(setting, estimator, size)
     overall = setting.policies.current.combine(mean, task.prompt_weights)
@@ -81,7 +81,7 @@ def views(setting: Setting, estimator: Estimator, size: int) -> list[dict[str, A
     ]
 
 
-def _summed(figures: dict[str, Array], setting: Setting, turns: bool) -> Positions:
+def _summed(figures: dict[str, Array], setting: TaskPolicies, turns: bool) -> Positions:
     language, places, count = setting.task.language, setting.row_positions, setting.task.language.length
     if turns:
         numbers = 0 * language.positions if language.turns is None else language.turns.numbers
@@ -96,7 +96,7 @@ def _summed(figures: dict[str, Array], setting: Setting, turns: bool) -> Positio
     )
 
 
-def _by_row(setting: Setting, chosen: Estimator, size: int) -> tuple[dict[str, Array], Array]:
+def _by_row(setting: TaskPolicies, chosen: Estimator, size: int) -> tuple[dict[str, Array], Array]:
     """The fields of `Positions` for each row of parameters, and E ĝ."""
     task = setting.task
     chosen.check_group(size)
@@ -104,7 +104,11 @@ def _by_row(setting: Setting, chosen: Estimator, size: int) -> tuple[dict[str, A
         raise NoRoute("parameters shared across positions belong to no one position: use moments instead")
     if chosen.dynamic:
         raise NoRoute(f"{chosen.name} redraws groups, which ties the choice of a token to what follows it")
-    bound, language, current = Bound(chosen, task, setting.policies), task.language, setting.policies.current
+    bound, language, current = (
+        BoundEstimator(chosen, task, setting.policies),
+        task.language,
+        setting.policies.current,
+    )
     with np.errstate(all="ignore"):
         try:
             route = find_route(setting, bound, size, by_position=True)

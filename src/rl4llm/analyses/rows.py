@@ -12,7 +12,7 @@ from rl4llm.core.network import NetworkPolicy
 from rl4llm.estimators.estimator import Estimator
 from rl4llm.exact.engine import measure
 from rl4llm.exact.figures import COST, HEADLINE, Figures, figures
-from rl4llm.exact.response.base import Setting
+from rl4llm.exact.response.base import TaskPolicies
 from rl4llm.exact.truth import Truth
 
 
@@ -105,7 +105,7 @@ def rows_of(
 
 def beside_a_table(
     rows: list[Row],
-    setting: Setting,
+    setting: TaskPolicies,
     cells: list[tuple[Estimator, int]],
     pass_rates: Array,
     samples: int | None,
@@ -134,7 +134,7 @@ def beside_a_table(
     ]
 
 
-def with_positions(rows: list[Row], setting: Setting, estimator: Estimator, size: int) -> list[Row]:
+def with_positions(rows: list[Row], setting: TaskPolicies, estimator: Estimator, size: int) -> list[Row]:
     return [replace(row, **own) for row, own in zip(rows, views(setting, estimator, size), strict=True)]
 
 

@@ -15,17 +15,17 @@ import numpy as np
 from rl4llm.core import passes
 from rl4llm.core.arrays import Array, PerEdge, divide, log_softmax, row_sums
 from rl4llm.core.policy import Policies, Policy
-from rl4llm.core.progress import working
 from rl4llm.core.task import Task
-from rl4llm.estimators.bound import Bound
+from rl4llm.estimators.bound import BoundEstimator
 from rl4llm.estimators.edges import IMPOSSIBLE
 from rl4llm.estimators.estimator import Estimator
 from rl4llm.exact.engine import any_route
 from rl4llm.exact.group.linear import Linear
 from rl4llm.exact.group.weighing import Weighing, seconds_per_group
-from rl4llm.exact.response.base import Setting
+from rl4llm.exact.response.base import TaskPolicies
 from rl4llm.exact.results import NoRoute
 from rl4llm.metrics import kl as kl_between
+from rl4llm.plumbing.progress import working
 
 FIRST_STEPS, NEWTON_STEPS, LAST_STEPS = 200, 20, 2000
 _INNER_STEPS = 60
@@ -137,8 +137,8 @@ class Problem:
     def weights(self, policy: Policy) -> tuple[PerEdge, PerEdge, bool]:
         """W, the tokens' shares of the loss, and whether the advantage is linear. May raise NoRoute."""
         policies = Policies.fresh(policy, self.task.reference)
-        bound = Bound(self.estimator, self.task, policies)
-        route = any_route(Setting(self.task, policies), bound, self.size)
+        bound = BoundEstimator(self.estimator, self.task, policies)
+        route = any_route(TaskPolicies(self.task, policies), bound, self.size)
         if (
             isinstance(route, Weighing)
             and route.weighed * seconds_per_group(self.estimator) > MAX_STEP_SECONDS

@@ -4,11 +4,11 @@ from rl4llm.core.adam import Adam
 from rl4llm.core.arrays import PerEdge
 from rl4llm.core.network import NetworkPolicy
 from rl4llm.core.policy import Policies, Policy
-from rl4llm.core.progress import working
 from rl4llm.core.sampler import Sampler
 from rl4llm.core.task import Task
 from rl4llm.errors import TooLargeError, whole
 from rl4llm.metrics import true_gradient
+from rl4llm.plumbing.progress import working
 
 MAX_UPDATES = 10_000
 # Of updates × logits, which takes some minutes.

@@ -22,13 +22,13 @@ from rl4llm.audit.identity import identify
 from rl4llm.audit.identity.model import Identity
 from rl4llm.audit.results.findings import Check, Skip
 from rl4llm.audit.results.report import AuditReport, AuditRow
-from rl4llm.core.options import known_keywords
-from rl4llm.core.progress import working
-from rl4llm.core.usercode import load_object, names_a_file
 from rl4llm.errors import Rl4llmError, UsageError, unknown
 from rl4llm.losses.sandbox import sandbox
 from rl4llm.losses.target import Target
-from rl4llm.losses.trainers import TRAINERS, all_settings, load_target, trainer_names
+from rl4llm.options import known_keywords
+from rl4llm.plumbing.progress import working
+from rl4llm.trainers import TRAINERS, all_settings, load_target, trainer_names
+from rl4llm.usercode.loading import load_object, names_a_file
 
 Auditable = str | Target | Callable[..., Any]
 _NAMED_BY = {"critic": "critic.direction", "distillation": "distillation.divergence"}

@@ -13,9 +13,9 @@ import pytest
 from rl4llm.audit.checks import CHECKS
 from rl4llm.audit.results.findings import Check
 from rl4llm.audit.results.report import AuditReport
+from rl4llm.audit.results.tables import example_table
 from rl4llm.audit.run import Auditable, audit, is_trainer
 from rl4llm.errors import Rl4llmError, UsageError, unknown
-from rl4llm.report.audit_tables import example_table
 
 __all__ = ["AuditWarning", "parametrize_with_checks"]
 

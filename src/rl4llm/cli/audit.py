@@ -8,13 +8,13 @@ from typing import Annotated, Any, Literal
 from cyclopts import Group, Parameter
 
 from rl4llm import audit as audits
+from rl4llm.audit.results.text import print_audit, print_changes, write_audit
 from rl4llm.cli.options import OUTPUT, Json, Out, announce
-from rl4llm.core.disk import output_folder, write_text
-from rl4llm.core.spelling import parse_settings
-from rl4llm.core.usercode import names_a_file
 from rl4llm.errors import UsageError, unknown
-from rl4llm.report.audit import print_audit, print_changes, write_audit
+from rl4llm.plumbing.disk import output_folder, write_text
+from rl4llm.plumbing.spelling import parse_settings
 from rl4llm.report.data import to_json
+from rl4llm.usercode.loading import names_a_file
 
 Words = Annotated[list[str] | None, Parameter(json_list=False)]
 _TRAINER = Parameter(group=Group("For a trainer", sort_key=3), show_default=False)

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 from rl4llm.analyses import comparison
+from rl4llm.analyses.comparison_report import as_json, print_comparison, write_comparison
 from rl4llm.cli.model import Model, model_keywords
 from rl4llm.cli.options import (
     OUTPUT,
@@ -15,9 +16,8 @@ from rl4llm.cli.options import (
     whole_numbers,
     with_options,
 )
-from rl4llm.core.disk import names_a_figure, output_place
-from rl4llm.core.progress import working
-from rl4llm.report.comparison import as_json, print_comparison, write_comparison
+from rl4llm.plumbing.disk import names_a_figure, output_place
+from rl4llm.plumbing.progress import working
 
 SWITCH = Parameter(group=OUTPUT, show_default=False)
 
@@ -51,7 +51,7 @@ def compare(
     else:
         print_comparison(result, per_prompt=per_prompt)
     if place and names_a_figure(place):
-        from rl4llm.report.comparison_figure import comparison_figure
+        from rl4llm.analyses.comparison_figure import comparison_figure
         from rl4llm.report.style import save
 
         announce([save(comparison_figure(result), place)])

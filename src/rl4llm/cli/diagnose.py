@@ -8,12 +8,12 @@ from cyclopts import Group, Parameter
 
 from rl4llm import diagnose as diagnoses
 from rl4llm.cli.options import Json, Out, announce, users_output_aside, whole_numbers
-from rl4llm.core.disk import output_folder, write_text
 from rl4llm.diagnose.groups import ESTIMATORS
+from rl4llm.diagnose.report.results import Audited, RunDiagnosis
+from rl4llm.diagnose.report.views import print_diagnosis
 from rl4llm.errors import Rl4llmError, unknown
+from rl4llm.plumbing.disk import output_folder, write_text
 from rl4llm.report.data import to_json
-from rl4llm.report.diagnosis.results import Audited, RunDiagnosis
-from rl4llm.report.diagnosis.views import print_diagnosis
 from rl4llm.report.terminal import printable, say
 
 _GROUPS = Group("Where groups of rewards were logged", sort_key=1)
@@ -59,7 +59,7 @@ def diagnose(
         if folder is None:
             say("--out FOLDER writes a page with the curves.", "dim")
     if folder is not None:
-        from rl4llm.report.diagnosis.page import write_diagnosis
+        from rl4llm.diagnose.report.page import write_diagnosis
 
         page = write_diagnosis(folder / "diagnose.html", result.runs, result.comparisons, result.unread)
         announce([page, write_text(folder / "diagnose.json", text + "\n")])

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import TextIO
 
-from rl4llm.core import progress
-from rl4llm.core.progress import Work
+from rl4llm.plumbing import progress
+from rl4llm.plumbing.progress import Work
 
 # In seconds: before anything is shown, between looks, and between plain lines at first and at most.
 QUIET, TICK, FIRST_GAP, LAST_GAP = 2.0, 0.2, 5.0, 60.0

@@ -7,10 +7,10 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from rl4llm.cli.options import OUTPUT, Json, announce
-from rl4llm.core.disk import output_folder, output_place
-from rl4llm.core.progress import working
-from rl4llm.core.spelling import canonical
 from rl4llm.experiments import catalogue, output
+from rl4llm.plumbing.disk import output_folder, output_place
+from rl4llm.plumbing.progress import working
+from rl4llm.plumbing.spelling import canonical
 
 DEFAULT_FOLDER = "experiments"
 

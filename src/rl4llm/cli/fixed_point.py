@@ -4,11 +4,16 @@ from pathlib import Path
 from typing import Any
 
 from rl4llm.analyses import fixed_points as rest
+from rl4llm.analyses.fixed_points_report import (
+    as_json,
+    fixed_point_figure,
+    print_fixed_points,
+    write_fixed_points,
+)
 from rl4llm.cli.options import Drawn, Json, announce, keywords, users_output_aside, with_options
-from rl4llm.core.disk import names_a_figure, output_place
-from rl4llm.core.progress import working
 from rl4llm.errors import UsageError
-from rl4llm.report.fixed_points import as_json, fixed_point_figure, print_fixed_points, write_fixed_points
+from rl4llm.plumbing.disk import names_a_figure, output_place
+from rl4llm.plumbing.progress import working
 
 
 @with_options("fixed-point", rest.fixed_point)

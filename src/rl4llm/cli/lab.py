@@ -6,9 +6,9 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from rl4llm.cli.options import OUTPUT, Json, announce
-from rl4llm.core.disk import output_place
 from rl4llm.lab import OFFSETS, STEPS, run_lab
-from rl4llm.report.lab import lab_json, show_lab, write_lab
+from rl4llm.lab.report import lab_json, show_lab, write_lab
+from rl4llm.plumbing.disk import output_place
 
 
 def lab(

@@ -8,10 +8,10 @@ from typing import Annotated, Any
 
 from cyclopts import Group, Parameter
 
+from rl4llm import options
 from rl4llm.cli.options import keywords, users_output_aside
-from rl4llm.core import options
-from rl4llm.core.options import OPTIONS, checked
 from rl4llm.errors import UsageError
+from rl4llm.options import OPTIONS, checked
 from rl4llm.tasks.catalogue import make_task
 
 _SWITCH = Parameter(show_default=False, negative=())

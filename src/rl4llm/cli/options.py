@@ -9,10 +9,10 @@ from typing import Annotated, Any, TypeVar
 
 from cyclopts import Group, Parameter
 
-from rl4llm.core import options
-from rl4llm.core.options import OPTIONS, Option
-from rl4llm.core.spelling import parse_settings
+from rl4llm import options
 from rl4llm.errors import UsageError
+from rl4llm.options import OPTIONS, Option
+from rl4llm.plumbing.spelling import parse_settings
 from rl4llm.tasks.catalogue import make_task
 
 Command = TypeVar("Command", bound=Callable[..., Any])

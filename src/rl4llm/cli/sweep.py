@@ -7,9 +7,9 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from rl4llm.cli.options import OUTPUT, Json, announce, users_output_aside
-from rl4llm.core.disk import names_a_figure, output_place
-from rl4llm.report.sweep import as_json, sweep_summary
+from rl4llm.plumbing.disk import names_a_figure, output_place
 from rl4llm.sweep import Sweep, run_sweep
+from rl4llm.sweep.report import as_json, sweep_summary
 
 
 def sweep(

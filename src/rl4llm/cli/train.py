@@ -16,15 +16,15 @@ from rl4llm.cli.options import (
     users_output_aside,
     with_options,
 )
-from rl4llm.core.disk import names_a_figure, output_place
-from rl4llm.core.options import TRAINING
-from rl4llm.core.progress import working
 from rl4llm.errors import Rl4llmError, UsageError, whole
 from rl4llm.files.runs import find_run, load_training, save_over, save_training
 from rl4llm.methods import Training
 from rl4llm.methods import train as train_methods
 from rl4llm.methods.loop import MAX_SEEDS
-from rl4llm.report.training import training_json, training_summary, write_training_report
+from rl4llm.methods.report import training_json, training_summary, write_training_report
+from rl4llm.options import TRAINING
+from rl4llm.plumbing.disk import names_a_figure, output_place
+from rl4llm.plumbing.progress import working
 
 _TRAINING = Parameter(group=GROUPS[TRAINING])
 _OUTPUT = Parameter(group=OUTPUT)

@@ -15,7 +15,7 @@ import numpy as np
 from rl4llm.core.arrays import Array, PerEdge
 from rl4llm.core.language import Language
 from rl4llm.core.policy import Policy
-from rl4llm.core.progress import working
+from rl4llm.plumbing.progress import working
 
 # The entries of a Jacobian that are asked for at once.
 CHUNK = 8_000_000

@@ -6,9 +6,9 @@ from functools import lru_cache
 import numpy as np
 
 from rl4llm.core.arrays import Array
-from rl4llm.core.options import checked
 from rl4llm.core.policy import Policy
 from rl4llm.errors import whole
+from rl4llm.options import checked
 
 # Keeps the noise apart from the draws of a run with the same seed.
 _NOISE_STREAM = 3

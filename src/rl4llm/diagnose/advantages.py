@@ -6,7 +6,7 @@ import numpy as np
 from scipy.linalg import eigh
 
 from rl4llm.core.arrays import Array
-from rl4llm.report.diagnosis.results import Advantages
+from rl4llm.diagnose.report.results import Advantages
 
 # Trainers compute in float32, and a table saved as text keeps fewer digits still.
 _TOLERANCE = 2e-3

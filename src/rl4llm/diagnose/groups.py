@@ -9,8 +9,8 @@ import numpy as np
 from rl4llm.core.arrays import Array
 from rl4llm.diagnose.advantages import name_formula, standardised_sum
 from rl4llm.diagnose.pass_rates import EASY, HARD, RATES, Spread
+from rl4llm.diagnose.report.results import Advantages, Groups, NotChecked, PassRates
 from rl4llm.diagnose.responses import Responses
-from rl4llm.report.diagnosis.results import Advantages, Groups, NotChecked, PassRates
 
 ESTIMATORS = ("rloo", "grpo", "maxrl")
 LARGEST_GROUP = 512

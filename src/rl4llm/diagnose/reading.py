@@ -14,11 +14,11 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
-from rl4llm.core.progress import working
 from rl4llm.diagnose.keys import EVALUATION
 from rl4llm.diagnose.readers import Reader, head_of, readers
 from rl4llm.diagnose.table import RunLog
 from rl4llm.errors import TooLargeError, UsageError
+from rl4llm.plumbing.progress import working
 
 STANDARD_INPUT = "-"
 _DEEPEST = 5

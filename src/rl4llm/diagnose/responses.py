@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from rl4llm.core.arrays import Array
-from rl4llm.report.diagnosis.results import Example
+from rl4llm.diagnose.report.results import Example
 
 _EXAMPLES = 4
 _EXAMPLE_CHARACTERS = 1500

@@ -13,13 +13,13 @@ from rl4llm.diagnose.checks import run_checks
 from rl4llm.diagnose.checks.updates import loss_note
 from rl4llm.diagnose.groups import ESTIMATORS, LARGEST_GROUP, describe_groups
 from rl4llm.diagnose.reading import Read, read_runs
+from rl4llm.diagnose.report import views
+from rl4llm.diagnose.report.results import Difference, RunDiagnosis
 from rl4llm.diagnose.responses import means_by_step
 from rl4llm.diagnose.table import RunLog
 from rl4llm.diagnose.verdict import difference, reward_trend, verdict
 from rl4llm.errors import UsageError, whole
 from rl4llm.estimators.resolver import estimator
-from rl4llm.report.diagnosis import views
-from rl4llm.report.diagnosis.results import Difference, RunDiagnosis
 from rl4llm.report.summary import data_frame
 
 if TYPE_CHECKING:
@@ -61,7 +61,7 @@ class Diagnosis:
 
     def figure(self, run: int = 0) -> Figure:
         """One run's curves, with its findings marked."""
-        from rl4llm.report.diagnosis.figure import run_figure
+        from rl4llm.diagnose.report.figure import run_figure
 
         return run_figure(self.runs[whole("run", run, 0, len(self.runs) - 1)])
 
@@ -69,7 +69,7 @@ class Diagnosis:
         return views.as_text(self.runs, self.comparisons, self.unread)
 
     def _repr_html_(self) -> str:
-        from rl4llm.report.diagnosis.page import fragment
+        from rl4llm.diagnose.report.page import fragment
 
         return fragment(self.runs, self.comparisons, self.unread)
 

@@ -12,8 +12,8 @@ import numpy as np
 
 from rl4llm.core.arrays import Array
 from rl4llm.diagnose.keys import EVALUATION, STEP_NAMES, meaning
+from rl4llm.diagnose.report.results import Configuration, Curve
 from rl4llm.diagnose.responses import Responses
-from rl4llm.report.diagnosis.results import Configuration, Curve
 
 # A figure beyond this has overflowed, and its square would too.
 _LARGEST = 1e100

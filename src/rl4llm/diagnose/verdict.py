@@ -4,8 +4,8 @@ from typing import Literal
 
 import numpy as np
 
+from rl4llm.diagnose.report.results import Curve, Difference, Estimate, RunDiagnosis, Trend
 from rl4llm.diagnose.trend import FEWEST, change, final_level
-from rl4llm.report.diagnosis.results import Curve, Difference, Estimate, RunDiagnosis, Trend
 
 
 def reward_trend(reward: Curve | None) -> Trend | None:

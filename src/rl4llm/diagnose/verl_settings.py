@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from rl4llm.report.diagnosis.results import Configuration
+from rl4llm.diagnose.report.results import Configuration
 
 _COMMAND = re.compile(r"python[\d.]*\s.*?(?:verl\.trainer|recipe)[\w./]*[./]main_\w+(?:\.py)?\s(.*)", re.S)
 _PRINTED = "{'actor_rollout_ref': {"

@@ -16,7 +16,7 @@ from rl4llm.estimators.estimator import Estimator
 
 
 @dataclass(frozen=True, eq=False)
-class Bound:
+class BoundEstimator:
     """Turns rollouts into the batch that the estimator needs."""
 
     estimator: Estimator

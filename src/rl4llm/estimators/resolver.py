@@ -9,8 +9,6 @@ from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any, TypeAlias
 
-from rl4llm.core.spelling import call, canonical, parse_call
-from rl4llm.core.usercode import load_object, names_a_file
 from rl4llm.errors import UsageError, unknown
 from rl4llm.estimators.advantages.function import Function
 from rl4llm.estimators.aggregations import aggregation
@@ -21,7 +19,9 @@ from rl4llm.estimators.kl import KL, kl_term
 from rl4llm.estimators.ratios import ratio_rule
 from rl4llm.estimators.ratios.base import NO_RATIO
 from rl4llm.losses import recipes as losses
-from rl4llm.losses.trainers import trainer_names
+from rl4llm.plumbing.spelling import call, canonical, parse_call
+from rl4llm.trainers import trainer_names
+from rl4llm.usercode.loading import load_object, names_a_file
 
 EstimatorLike: TypeAlias = str | Estimator | Callable[..., Any]
 

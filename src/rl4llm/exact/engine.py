@@ -11,7 +11,7 @@ from rl4llm.core.arrays import Array
 from rl4llm.core.policy import Policies, Policy
 from rl4llm.core.task import Task
 from rl4llm.errors import TooLargeError, unknown, whole
-from rl4llm.estimators.bound import Bound
+from rl4llm.estimators.bound import BoundEstimator
 from rl4llm.estimators.estimator import Estimator
 from rl4llm.estimators.resolver import EstimatorLike
 from rl4llm.estimators.resolver import estimator as find_estimator
@@ -22,7 +22,7 @@ from rl4llm.exact.group.separable import Separable
 from rl4llm.exact.group.turns import TurnSums
 from rl4llm.exact.group.weighing import Weighing, seconds_per_group
 from rl4llm.exact.known_mean import with_known_mean
-from rl4llm.exact.response.base import Responses, Setting
+from rl4llm.exact.response.base import Responses, TaskPolicies
 from rl4llm.exact.response.graph import Graph
 from rl4llm.exact.response.listed import Listed
 from rl4llm.exact.response.tallied import Tallied
@@ -41,8 +41,10 @@ MAX_SAMPLED_SECONDS = 36_000
 _FEW_GROUPS = 5_000
 
 
-def setting_at(task: Task, at: Policies | Policy | Array | None) -> Setting:
-    return Setting(task, at if isinstance(at, Policies) else Policies.fresh(task.policy(at), task.reference))
+def setting_at(task: Task, at: Policies | Policy | Array | None) -> TaskPolicies:
+    return TaskPolicies(
+        task, at if isinstance(at, Policies) else Policies.fresh(task.policy(at), task.reference)
+    )
 
 
 def moments(
@@ -67,7 +69,7 @@ def moments(
 
 
 def measure(
-    setting: Setting,
+    setting: TaskPolicies,
     estimator: Estimator,
     size: int,
     route: str = "auto",
@@ -78,7 +80,7 @@ def measure(
     estimator.check_group(size)
     if route not in ROUTES:
         raise unknown("route", route, ROUTES)
-    bound = _simplest(setting, Bound(estimator, setting.task, setting.policies))
+    bound = _simplest(setting, BoundEstimator(estimator, setting.task, setting.policies))
     blocks = sample_blocks(bound, size, samples)
     with np.errstate(all="ignore"):
         try:
@@ -103,15 +105,15 @@ def measure(
     )
 
 
-def expected_update(bound: Bound, group_size: int) -> Array:
+def expected_update(bound: BoundEstimator, group_size: int) -> Array:
     """Each prompt's exact E ĝ, without the cost of its variance. Raises NoRoute where there is none."""
     bound.estimator.check_group(group_size)
-    setting = Setting(bound.task, bound.policies)
+    setting = TaskPolicies(bound.task, bound.policies)
     with np.errstate(all="ignore"):
         return any_route(setting, bound, group_size).mean()
 
 
-def any_route(setting: Setting, bound: Bound, size: int) -> Route | Weighing:
+def any_route(setting: TaskPolicies, bound: BoundEstimator, size: int) -> Route | Weighing:
     """The cheapest exact route: one that takes the estimator apart, or else one that only weighs batches."""
     try:
         return find_route(setting, bound, size)
@@ -141,7 +143,12 @@ def any_route(setting: Setting, bound: Bound, size: int) -> Route | Weighing:
 
 
 def find_route(
-    setting: Setting, bound: Bound, size: int, *, by_position: bool = False, listed: bool = False
+    setting: TaskPolicies,
+    bound: BoundEstimator,
+    size: int,
+    *,
+    by_position: bool = False,
+    listed: bool = False,
 ) -> Route:
     """The cheapest route that sums over groups."""
     bound = _simplest(setting, bound)
@@ -168,7 +175,7 @@ def find_route(
     raise next((reason for reason in reversed(reasons) if not isinstance(reason, TooMany)), reasons[-1])
 
 
-def _simplest(setting: Setting, bound: Bound) -> Bound:
+def _simplest(setting: TaskPolicies, bound: BoundEstimator) -> BoundEstimator:
     """The same ĝ in a form that more routes can take, or that keeps more digits."""
     if (estimator := bound.estimator.simplified(bound.task)) is not bound.estimator:
         bound = replace(bound, estimator=estimator)
@@ -183,11 +190,11 @@ def _simplest(setting: Setting, bound: Bound) -> Bound:
     return bound
 
 
-def _can_clip(bound: Bound) -> bool:
+def _can_clip(bound: BoundEstimator) -> bool:
     return bool(bound.estimator.rules) and not bound.policies.on_policy
 
 
-def _exact(setting: Setting, bound: Bound, size: int, wanted: str) -> Moments:
+def _exact(setting: TaskPolicies, bound: BoundEstimator, size: int, wanted: str) -> Moments:
     route: Route | Weighing
     if wanted == "all-groups":
         route = AllGroups(Listed(setting, bound), size)
@@ -210,7 +217,7 @@ def _exact(setting: Setting, bound: Bound, size: int, wanted: str) -> Moments:
     )
 
 
-def sample_blocks(bound: Bound, size: int, samples: int | None) -> Array:
+def sample_blocks(bound: BoundEstimator, size: int, samples: int | None) -> Array:
     """How many groups to draw per prompt in each of the blocks that give the standard errors."""
     weighed = bound.task.n_prompts * (1 + whole_others(bound))
     tokens = weighed * size * bound.task.language.length
@@ -229,7 +236,7 @@ def sample_blocks(bound: Bound, size: int, samples: int | None) -> Array:
 
 
 def _sampled(
-    setting: Setting, bound: Bound, size: int, blocks: Array, seed: int, by_class: bool = False
+    setting: TaskPolicies, bound: BoundEstimator, size: int, blocks: Array, seed: int, by_class: bool = False
 ) -> Moments:
     rng, found, name, doubted = np.random.default_rng(whole("--seed", seed, 0)), None, "sampled classes", None
     if by_class and bound.estimator.advantage.structure.code and not bound.estimator.structure.opaque:

@@ -17,8 +17,8 @@ from rl4llm.core.arrays import Array, divide, dots
 from rl4llm.core.policy import Policy
 from rl4llm.core.task import Task
 from rl4llm.estimators.batch import Pool
-from rl4llm.estimators.bound import Bound
-from rl4llm.exact.response.base import Responses, Setting
+from rl4llm.estimators.bound import BoundEstimator
+from rl4llm.exact.response.base import Responses, TaskPolicies
 from rl4llm.exact.results import Errors, NoRoute
 
 # The relative error allowed to one step, with room to spare; and the most that a figure may then have.
@@ -36,7 +36,7 @@ def of_a_sum(task: Task, precision: str = "float64") -> float:
     return STEP[precision] + STEP["float64"] * np.sqrt(task.language.length) / 8
 
 
-def sizes_in(setting: Setting) -> "Sizes":
+def sizes_in(setting: TaskPolicies) -> "Sizes":
     """Those that all estimators share. They hold the setting weakly, so that its arrays go with it."""
     return setting.sorted.setdefault(Sizes, Sizes(weakref.proxy(setting)))
 
@@ -45,7 +45,7 @@ def sizes_in(setting: Setting) -> "Sizes":
 class Sizes:
     """Expected sizes under the current policy, per prompt. Each is worked out only if a bound needs it."""
 
-    setting: Setting
+    setting: TaskPolicies
 
     @property
     def _current(self) -> Policy:
@@ -135,7 +135,7 @@ class Sizes:
         )
         return error + STEP["float64"] * noise * self.score if np.any(noise) else error
 
-    def of_weights(self, bound: Bound) -> tuple[Array | float, Array | float]:
+    def of_weights(self, bound: BoundEstimator) -> tuple[Array | float, Array | float]:
         """The error with which a response's reward reaches its advantage, and that of its other weights."""
         estimator, structure = bound.estimator, bound.estimator.structure
         in_reward, elsewhere = (
@@ -155,7 +155,7 @@ class Sizes:
         step = STEP[structure.precision]
         return step * in_reward, step * elsewhere
 
-    def share(self, bound: Bound) -> Array:
+    def share(self, bound: BoundEstimator) -> Array:
         """About the share of the loss that the aggregation gives to a token."""
         aggregation, length, none = bound.estimator.aggregation, self.length, np.zeros(1)
         pool = Pool(np.ones(1), length, none, none, none)

@@ -7,14 +7,14 @@ import numpy as np
 
 from rl4llm.core import passes
 from rl4llm.core.arrays import Array, divide, dots
-from rl4llm.core.progress import working
 from rl4llm.core.rollouts import Rollouts, sample
 from rl4llm.estimators.batch import Pool
-from rl4llm.estimators.bound import Bound
+from rl4llm.estimators.bound import BoundEstimator
 from rl4llm.estimators.edges import Edges
 from rl4llm.exact.group.weighing import CHUNK
 from rl4llm.exact.response.geometry import Weights, group_squares, summed_gradient
 from rl4llm.exact.results import Draws
+from rl4llm.plumbing.progress import working
 
 
 class Totals(NamedTuple):
@@ -30,7 +30,7 @@ class Totals(NamedTuple):
         return self if other is None else Totals(*map(np.add, self, other))
 
 
-def _totals(bound: Bound, rollouts: Rollouts, outside: Any) -> Totals:
+def _totals(bound: BoundEstimator, rollouts: Rollouts, outside: Any) -> Totals:
     """For rollouts of shape (prompt, group, 1, member)."""
     estimator = bound.estimator
     batch = bound.batch(rollouts, outside)
@@ -51,7 +51,7 @@ def _totals(bound: Bound, rollouts: Rollouts, outside: Any) -> Totals:
     )
 
 
-def _chunks(bound: Bound, groups: int, size: int) -> list[Array]:
+def _chunks(bound: BoundEstimator, groups: int, size: int) -> list[Array]:
     language = bound.task.language
     entries = (
         bound.task.n_prompts * groups * size * language.length * language.vocab * (1 + whole_others(bound))
@@ -59,7 +59,7 @@ def _chunks(bound: Bound, groups: int, size: int) -> list[Array]:
     return np.array_split(np.arange(groups), min(groups, -(-entries // CHUNK)))
 
 
-def sample_groups(bound: Bound, size: int, blocks: Array, rng: np.random.Generator) -> Draws:
+def sample_groups(bound: BoundEstimator, size: int, blocks: Array, rng: np.random.Generator) -> Draws:
     """Independent groups for each prompt, in blocks of the given sizes."""
     sums = np.zeros((len(blocks), bound.task.n_prompts, *bound.policies.current.params.shape[1:]))
     rest = []
@@ -80,17 +80,17 @@ def sample_groups(bound: Bound, size: int, blocks: Array, rng: np.random.Generat
     return Draws(sums, squares, kept, clipped, blocks)
 
 
-def _draw(bound: Bound, groups: int, size: int, rng: np.random.Generator) -> Rollouts:
+def _draw(bound: BoundEstimator, groups: int, size: int, rng: np.random.Generator) -> Rollouts:
     prompts = np.arange(bound.task.n_prompts)[:, None, None, None]
     return sample(bound.task, bound.policies.sampler, np.tile(prompts, (1, groups, 1, size)), rng)
 
 
-def whole_others(bound: Bound) -> int:
+def whole_others(bound: BoundEstimator) -> int:
     """How many other groups a whole loss must be shown. A composition needs only their `Pool`."""
     return int(bound.estimator.groups_per_batch) - 1 if bound.estimator.whole_loss else 0
 
 
-def _other_groups(bound: Bound, groups: int, size: int, rng: np.random.Generator) -> Any:
+def _other_groups(bound: BoundEstimator, groups: int, size: int, rng: np.random.Generator) -> Any:
     task = bound.task
     prompts = rng.choice(
         task.n_prompts, (task.n_prompts, groups, whole_others(bound), 1), p=task.prompt_weights
@@ -100,7 +100,7 @@ def _other_groups(bound: Bound, groups: int, size: int, rng: np.random.Generator
     )
 
 
-def _outside(bound: Bound, size: int, groups: int, rng: np.random.Generator) -> Pool | None:
+def _outside(bound: BoundEstimator, size: int, groups: int, rng: np.random.Generator) -> Pool | None:
     """The rest of each group's batch, taken from a fresh stock of groups that the block shares."""
     estimator, n_prompts = bound.estimator, bound.task.n_prompts
     if not estimator.spans_batch or estimator.groups_per_batch == 1:
@@ -129,7 +129,7 @@ def _outside(bound: Bound, size: int, groups: int, rng: np.random.Generator) -> 
     return total
 
 
-def doubt(bound: Bound, responses: int) -> str | None:
+def doubt(bound: BoundEstimator, responses: int) -> str | None:
     """Why this many responses would miss the rare, huge weights that carry the answer, if they would."""
     language, policies, kl = bound.task.language, bound.policies, bound.estimator.kl
     sampler, gap = policies.sampler.logprobs, Edges(policies).log_ratio

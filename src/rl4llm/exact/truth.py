@@ -10,7 +10,7 @@ import numpy as np
 
 from rl4llm.core import passes
 from rl4llm.core.arrays import Array, dots
-from rl4llm.exact.response.base import Setting
+from rl4llm.exact.response.base import TaskPolicies
 from rl4llm.exact.results import Estimate, Multiple, written_out
 from rl4llm.exact.rounding import CERTAIN, TOLERANCE, sizes_in
 from rl4llm.metrics import true_gradient
@@ -20,7 +20,7 @@ from rl4llm.metrics import true_gradient
 class Truth:
     """The gradient of E[r] − β·KL(π‖π_ref) + entropy_bonus·H(π) at the current policy."""
 
-    setting: Setting
+    setting: TaskPolicies
     beta: float = 0.0
     entropy_bonus: float = 0.0
 

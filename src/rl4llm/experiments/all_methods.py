@@ -10,14 +10,14 @@ from rl4llm import (
     make_task,
     train,
 )
-from rl4llm.experiments.kit.data import Amount, Data, Rows
-from rl4llm.experiments.kit.measuring import (
+from rl4llm.experiments.common.data import Amount, Data, Rows
+from rl4llm.experiments.common.measuring import (
     curves,
     tagged,
 )
-from rl4llm.experiments.kit.panels import line, lines, panels
-from rl4llm.experiments.kit.shape import Experiment, Quoted
-from rl4llm.experiments.kit.words import listed, times
+from rl4llm.experiments.common.panels import line, lines, panels
+from rl4llm.experiments.common.shape import Experiment, Quoted
+from rl4llm.experiments.common.words import listed, times
 from rl4llm.report.style import colour, looks
 
 BETA, STEPS, SEEDS, NEAR = 0.5, 1000, 5, 0.05

@@ -9,15 +9,15 @@ from rl4llm import (
     make_task,
 )
 from rl4llm.core.arrays import Array
-from rl4llm.experiments.kit.data import Amount, Data, Rows
-from rl4llm.experiments.kit.measuring import (
+from rl4llm.experiments.common.data import Amount, Data, Rows
+from rl4llm.experiments.common.measuring import (
     at_pass_rate,
     compared,
     tagged,
 )
-from rl4llm.experiments.kit.panels import GUIDE, lines, panels, shades
-from rl4llm.experiments.kit.shape import Experiment
-from rl4llm.experiments.kit.words import moves, times
+from rl4llm.experiments.common.panels import GUIDE, lines, panels, shades
+from rl4llm.experiments.common.shape import Experiment
+from rl4llm.experiments.common.words import moves, times
 
 METHODS = ("reinforce", "value-baseline", "optimal-baseline", "rloo")
 RATES = (0.01, 0.02, 0.05, *(step / 20 for step in range(2, 19)), 0.95, 0.98, 0.99)

@@ -14,15 +14,15 @@ from rl4llm import (
     train,
 )
 from rl4llm.core.arrays import Array
-from rl4llm.experiments.kit.data import Data, Rows
-from rl4llm.experiments.kit.measuring import (
+from rl4llm.experiments.common.data import Data, Rows
+from rl4llm.experiments.common.measuring import (
     along,
     expectation,
     tagged,
 )
-from rl4llm.experiments.kit.panels import GUIDE, lines, marks, panels, shades
-from rl4llm.experiments.kit.shape import Experiment
-from rl4llm.experiments.kit.words import moves, pick
+from rl4llm.experiments.common.panels import GUIDE, lines, marks, panels, shades
+from rl4llm.experiments.common.shape import Experiment
+from rl4llm.experiments.common.words import moves, pick
 from rl4llm.variants.calibration import CONFIDENCES
 
 REWARDS = {"outcome": "calibration-binary", "Brier": "calibration-brier", "outcome + Brier": "calibration"}

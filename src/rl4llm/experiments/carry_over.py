@@ -10,15 +10,15 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from rl4llm import Policy, Task, make_task, model_task
-from rl4llm.core.progress import working
-from rl4llm.experiments.kit.claims import CLAIMS, LONG, PER_LENGTH, SHORT, Tasks, Unasked
-from rl4llm.experiments.kit.data import Amount, Data, Rows
-from rl4llm.experiments.kit.measuring import compared, tagged
-from rl4llm.experiments.kit.panels import GUIDE, count_axis, line
-from rl4llm.experiments.kit.shape import Experiment
-from rl4llm.experiments.kit.words import listed, moves, times
+from rl4llm.experiments.common.claims import CLAIMS, LONG, PER_LENGTH, SHORT, Tasks, Unasked
+from rl4llm.experiments.common.data import Amount, Data, Rows
+from rl4llm.experiments.common.measuring import compared, tagged
+from rl4llm.experiments.common.panels import GUIDE, count_axis, line
+from rl4llm.experiments.common.shape import Experiment
+from rl4llm.experiments.common.words import listed, moves, times
 from rl4llm.networks import needing_torch
 from rl4llm.networks.text import Speller
+from rl4llm.plumbing.progress import working
 from rl4llm.report.style import canvas
 
 MODEL, SEEDS = "HuggingFaceTB/SmolLM2-135M-Instruct", (0, 1, 2)

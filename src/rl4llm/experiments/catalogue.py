@@ -4,10 +4,10 @@ import importlib
 import pkgutil
 from pathlib import Path
 
-from rl4llm.core.spelling import canonical
 from rl4llm.errors import unknown
-from rl4llm.experiments.kit.data import Data
-from rl4llm.experiments.kit.shape import Experiment, Outcome, conclude
+from rl4llm.experiments.common.data import Data
+from rl4llm.experiments.common.shape import Experiment, Outcome, conclude
+from rl4llm.plumbing.spelling import canonical
 
 # The order of teaching. Any other module here is an experiment too, and comes after these.
 _ORDER = (

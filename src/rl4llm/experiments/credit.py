@@ -10,10 +10,10 @@ from rl4llm import (
     make_task,
 )
 from rl4llm.core.arrays import Array
-from rl4llm.experiments.kit.data import Amount, Data, Rows
-from rl4llm.experiments.kit.panels import lines, panels, shades
-from rl4llm.experiments.kit.shape import Experiment
-from rl4llm.experiments.kit.words import times
+from rl4llm.experiments.common.data import Amount, Data, Rows
+from rl4llm.experiments.common.panels import lines, panels, shades
+from rl4llm.experiments.common.shape import Experiment
+from rl4llm.experiments.common.words import times
 
 LENGTH = 32
 METHODS = ("reinforce", "reward-to-go", "rloo", "state-value-baseline", "exact-advantage")

@@ -18,13 +18,13 @@ from rl4llm import (
 from rl4llm.core.adam import Adam
 from rl4llm.core.arrays import Array
 from rl4llm.core.rollouts import Rollouts, trace
-from rl4llm.experiments.kit.data import Amount, Data, Rows
-from rl4llm.experiments.kit.measuring import (
+from rl4llm.experiments.common.data import Amount, Data, Rows
+from rl4llm.experiments.common.measuring import (
     position,
 )
-from rl4llm.experiments.kit.panels import line, panels
-from rl4llm.experiments.kit.shape import Experiment
-from rl4llm.experiments.kit.words import moves, pick
+from rl4llm.experiments.common.panels import line, panels
+from rl4llm.experiments.common.shape import Experiment
+from rl4llm.experiments.common.words import moves, pick
 from rl4llm.report.style import colour
 
 BETA, PAIRS, STEPS, SEEDS = 0.5, 100, 200, 6

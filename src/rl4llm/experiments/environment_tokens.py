@@ -15,10 +15,10 @@ from rl4llm import Policy, make_task
 from rl4llm.core.adam import Adam
 from rl4llm.core.arrays import Array, dots
 from rl4llm.core.rollouts import Rollouts, listing
-from rl4llm.experiments.kit.data import Amount, Data, Rows
-from rl4llm.experiments.kit.panels import lines, panels
-from rl4llm.experiments.kit.shape import Experiment
-from rl4llm.experiments.kit.words import moves, times
+from rl4llm.experiments.common.data import Amount, Data, Rows
+from rl4llm.experiments.common.panels import lines, panels
+from rl4llm.experiments.common.shape import Experiment
+from rl4llm.experiments.common.words import moves, times
 from rl4llm.tasks.agents import ANSWER, CALL, FAILURE
 
 STEPS, EVERY = 300, 10

@@ -15,10 +15,10 @@ from rl4llm import (
     response_logprobs,
     train,
 )
-from rl4llm.experiments.kit.data import Amount, Data, Rows
-from rl4llm.experiments.kit.panels import bars, lines, marks, panels, shades
-from rl4llm.experiments.kit.shape import Experiment
-from rl4llm.experiments.kit.words import listed, moves, pick, times
+from rl4llm.experiments.common.data import Amount, Data, Rows
+from rl4llm.experiments.common.panels import bars, lines, marks, panels, shades
+from rl4llm.experiments.common.shape import Experiment
+from rl4llm.experiments.common.words import listed, moves, pick, times
 
 BETAS = tuple(sorted({0.5, *np.geomspace(0.02, 20, 46).tolist()}, reverse=True))
 DRAWS = (1, 2, 4, 8, 16, 32, 64, 128, 256)

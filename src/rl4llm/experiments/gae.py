@@ -9,10 +9,10 @@ from rl4llm import (
     moments,
     true_gradient,
 )
-from rl4llm.experiments.kit.data import Amount, Data, Rows
-from rl4llm.experiments.kit.panels import lines, panels
-from rl4llm.experiments.kit.shape import Experiment
-from rl4llm.experiments.kit.words import listed, moves
+from rl4llm.experiments.common.data import Amount, Data, Rows
+from rl4llm.experiments.common.panels import lines, panels
+from rl4llm.experiments.common.shape import Experiment
+from rl4llm.experiments.common.words import listed, moves
 
 LAMBDAS = (0.0, 0.2, 0.4, 0.6, 0.7, 0.8, 0.9, 0.95, 0.98, 1.0)
 ERRORS = (0.0, 0.03, 0.1, 0.3)

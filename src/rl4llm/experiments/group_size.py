@@ -10,15 +10,15 @@ from rl4llm import (
     metrics,
     train,
 )
-from rl4llm.experiments.kit.data import Amount, Data, Rows
-from rl4llm.experiments.kit.measuring import (
+from rl4llm.experiments.common.data import Amount, Data, Rows
+from rl4llm.experiments.common.measuring import (
     compared,
     curves,
     tagged,
 )
-from rl4llm.experiments.kit.panels import count_axis, lines, panels
-from rl4llm.experiments.kit.shape import Experiment
-from rl4llm.experiments.kit.words import moves
+from rl4llm.experiments.common.panels import count_axis, lines, panels
+from rl4llm.experiments.common.shape import Experiment
+from rl4llm.experiments.common.words import moves
 
 BUDGET = 256
 SIZES = (2, 4, 8, 16, 32, 64, 128, 256)

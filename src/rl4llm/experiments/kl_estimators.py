@@ -16,13 +16,13 @@ from rl4llm import (
 )
 from rl4llm.core.arrays import Array
 from rl4llm.core.rollouts import listing
-from rl4llm.experiments.kit.data import Amount, Data, Rows
-from rl4llm.experiments.kit.measuring import (
+from rl4llm.experiments.common.data import Amount, Data, Rows
+from rl4llm.experiments.common.measuring import (
     tagged,
 )
-from rl4llm.experiments.kit.panels import lines, panels, shades
-from rl4llm.experiments.kit.shape import Experiment
-from rl4llm.experiments.kit.words import listed, times
+from rl4llm.experiments.common.panels import lines, panels, shades
+from rl4llm.experiments.common.shape import Experiment
+from rl4llm.experiments.common.words import listed, times
 from rl4llm.report.style import colour
 
 BETA = 0.5

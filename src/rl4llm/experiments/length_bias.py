@@ -11,15 +11,15 @@ from rl4llm import (
     make_task,
     train,
 )
-from rl4llm.experiments.kit.data import Amount, Data, Rows
-from rl4llm.experiments.kit.measuring import (
+from rl4llm.experiments.common.data import Amount, Data, Rows
+from rl4llm.experiments.common.measuring import (
     along,
     expectation,
     tagged,
 )
-from rl4llm.experiments.kit.panels import bars, lines, panels
-from rl4llm.experiments.kit.shape import Experiment
-from rl4llm.experiments.kit.words import direction, listed, pick
+from rl4llm.experiments.common.panels import bars, lines, panels
+from rl4llm.experiments.common.shape import Experiment
+from rl4llm.experiments.common.words import direction, listed, pick
 from rl4llm.report.style import colour, looks
 
 METHODS = ("grpo", "dr-grpo", "dapo")

@@ -10,14 +10,14 @@ from rl4llm import (
     finite_state_task,
     make_task,
 )
-from rl4llm.experiments.kit.data import Data, Rows
-from rl4llm.experiments.kit.measuring import (
+from rl4llm.experiments.common.data import Data, Rows
+from rl4llm.experiments.common.measuring import (
     compared,
     tagged,
 )
-from rl4llm.experiments.kit.panels import count_axis, lines, panels
-from rl4llm.experiments.kit.shape import Experiment
-from rl4llm.experiments.kit.words import listed, moves, pick, times
+from rl4llm.experiments.common.panels import count_axis, lines, panels
+from rl4llm.experiments.common.shape import Experiment
+from rl4llm.experiments.common.words import listed, moves, pick, times
 
 LENGTHS = (2, 4, 16, 64, 256, 1024, 4096)
 TASKS = ("chain", "steps")

@@ -6,12 +6,12 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from rl4llm import make_task, train
-from rl4llm.core.progress import working
-from rl4llm.experiments.kit.data import Amount, Data, Rows
-from rl4llm.experiments.kit.measuring import curves, tagged
-from rl4llm.experiments.kit.panels import GUIDE, panels, shades
-from rl4llm.experiments.kit.shape import Experiment
-from rl4llm.experiments.kit.words import listed, pick
+from rl4llm.experiments.common.data import Amount, Data, Rows
+from rl4llm.experiments.common.measuring import curves, tagged
+from rl4llm.experiments.common.panels import GUIDE, panels, shades
+from rl4llm.experiments.common.shape import Experiment
+from rl4llm.experiments.common.words import listed, pick
+from rl4llm.plumbing.progress import working
 
 STEPS, SEEDS = 150, 5
 # A rule holds up if it keeps this percentage of what training on policy gains.

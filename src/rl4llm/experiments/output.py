@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rl4llm.core.disk import names_a_figure
 from rl4llm.errors import Rl4llmError
 from rl4llm.experiments import catalogue
-from rl4llm.experiments.kit.shape import Outcome, book_table, conclude, summary_of
+from rl4llm.experiments.common.shape import Outcome, book_table, conclude, summary_of
+from rl4llm.plumbing.disk import names_a_figure
 from rl4llm.report.data import to_json, write_csv
 from rl4llm.report.page import write_page
 from rl4llm.report.style import save

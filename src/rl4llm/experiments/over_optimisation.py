@@ -14,15 +14,15 @@ from rl4llm import (
     train,
 )
 from rl4llm.core.arrays import Array
-from rl4llm.experiments.kit.data import Amount, Data, Rows
-from rl4llm.experiments.kit.measuring import (
+from rl4llm.experiments.common.data import Amount, Data, Rows
+from rl4llm.experiments.common.measuring import (
     curves,
     position,
     tagged,
 )
-from rl4llm.experiments.kit.panels import panels
-from rl4llm.experiments.kit.shape import Experiment, Quoted
-from rl4llm.experiments.kit.words import moves
+from rl4llm.experiments.common.panels import panels
+from rl4llm.experiments.common.shape import Experiment, Quoted
+from rl4llm.experiments.common.words import moves
 from rl4llm.report.style import colour
 from rl4llm.variants import reward_model_task
 

@@ -13,10 +13,10 @@ from rl4llm import (
     metrics,
     train,
 )
-from rl4llm.experiments.kit.data import Amount, Data, Rows
-from rl4llm.experiments.kit.panels import bars, count_axis, line, panels
-from rl4llm.experiments.kit.shape import Experiment, Quoted
-from rl4llm.experiments.kit.words import direction, listed, moves
+from rl4llm.experiments.common.data import Amount, Data, Rows
+from rl4llm.experiments.common.panels import bars, count_axis, line, panels
+from rl4llm.experiments.common.shape import Experiment, Quoted
+from rl4llm.experiments.common.words import direction, listed, moves
 from rl4llm.report.style import looks
 
 KS = tuple(2**power for power in range(9))

@@ -9,14 +9,14 @@ from scipy.stats import binom
 from rl4llm import (
     make_task,
 )
-from rl4llm.experiments.kit.data import Data, Rows
-from rl4llm.experiments.kit.measuring import (
+from rl4llm.experiments.common.data import Data, Rows
+from rl4llm.experiments.common.measuring import (
     at_pass_rate,
     compared,
 )
-from rl4llm.experiments.kit.panels import GUIDE, marks, panels, shades
-from rl4llm.experiments.kit.shape import Experiment
-from rl4llm.experiments.kit.words import times
+from rl4llm.experiments.common.panels import GUIDE, marks, panels, shades
+from rl4llm.experiments.common.shape import Experiment
+from rl4llm.experiments.common.words import times
 from rl4llm.report.style import looks
 
 GROUP, K = 8, 4

@@ -7,13 +7,13 @@ from matplotlib.figure import Figure
 from rl4llm import (
     make_task,
 )
-from rl4llm.experiments.kit.data import Data, Rows
-from rl4llm.experiments.kit.measuring import (
+from rl4llm.experiments.common.data import Data, Rows
+from rl4llm.experiments.common.measuring import (
     compared,
 )
-from rl4llm.experiments.kit.panels import lines, panels
-from rl4llm.experiments.kit.shape import Experiment
-from rl4llm.experiments.kit.words import moves
+from rl4llm.experiments.common.panels import lines, panels
+from rl4llm.experiments.common.shape import Experiment
+from rl4llm.experiments.common.words import moves
 
 UPDATES = (0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 RULES = ("none", "token", "sequence", "truncated", "clip")

@@ -9,12 +9,12 @@ from matplotlib.figure import Figure
 from rl4llm import Task, estimator, make_task, true_gradient
 from rl4llm.core.arrays import Array
 from rl4llm.core.policy import Policies
-from rl4llm.estimators.bound import Bound
+from rl4llm.estimators.bound import BoundEstimator
 from rl4llm.exact.engine import expected_update
-from rl4llm.experiments.kit.data import Amount, Data, Rows
-from rl4llm.experiments.kit.panels import GUIDE, panels
-from rl4llm.experiments.kit.shape import Experiment
-from rl4llm.experiments.kit.words import listed
+from rl4llm.experiments.common.data import Amount, Data, Rows
+from rl4llm.experiments.common.panels import GUIDE, panels
+from rl4llm.experiments.common.shape import Experiment
+from rl4llm.experiments.common.words import listed
 from rl4llm.report.style import colour
 from rl4llm.tasks.agents import CALL
 
@@ -47,7 +47,7 @@ def measure() -> Rows:
         if name == "tool":
             probes["calls"] = count_gradient(task, np.arange(task.language.vocab) == CALL)
         for method in METHODS:
-            update = _overall(task, expected_update(Bound(estimator(method), task, at), 8))
+            update = _overall(task, expected_update(BoundEstimator(estimator(method), task, at), 8))
             extra = update * (truth @ truth) / (update @ truth) - truth
             yield {
                 "part": "bias",

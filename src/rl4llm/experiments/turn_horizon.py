@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from matplotlib.figure import Figure
 
 from rl4llm import by_position, make_task
-from rl4llm.experiments.kit.data import Data, Rows
-from rl4llm.experiments.kit.measuring import compared, tagged
-from rl4llm.experiments.kit.panels import GUIDE, count_axis, lines, panels
-from rl4llm.experiments.kit.shape import Experiment
-from rl4llm.experiments.kit.words import listed, moves, times
+from rl4llm.experiments.common.data import Data, Rows
+from rl4llm.experiments.common.measuring import compared, tagged
+from rl4llm.experiments.common.panels import GUIDE, count_axis, lines, panels
+from rl4llm.experiments.common.shape import Experiment
+from rl4llm.experiments.common.words import listed, moves, times
 
 HORIZONS = (10, 25, 50, 100)
 EXACT = ("rloo", "turn-outcome", "turn-reward-to-go", "turn-reward-to-go(gamma=0.95)", "turn-gae")

@@ -10,8 +10,8 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from rl4llm.core.disk import read_text
 from rl4llm.errors import UsageError
+from rl4llm.plumbing.disk import read_text
 from rl4llm.tasks.answers import Question
 
 _COLUMNS = ("prompt", "answer")

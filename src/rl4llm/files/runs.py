@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 
 from rl4llm.core.arrays import Array
-from rl4llm.core.disk import output_folder, replacing
 from rl4llm.core.policy import Policy
 from rl4llm.core.sampler import Sampler
 from rl4llm.core.task import Task
 from rl4llm.errors import Rl4llmError, UsageError
 from rl4llm.methods.results import FIGURES, Run, Training, signature_of
 from rl4llm.networks.transformer import Transformer
+from rl4llm.plumbing.disk import output_folder, replacing
 
 __all__ = ["load_training", "save_training"]
 

@@ -11,8 +11,6 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from rl4llm.core.arrays import Array
-from rl4llm.core.chance import Dice
-from rl4llm.core.usercode import describe
 from rl4llm.errors import UsageError
 from rl4llm.estimators.advantages.function import brief
 from rl4llm.estimators.batch import Batch
@@ -23,6 +21,8 @@ from rl4llm.losses.inputs import EOS_NAMES, PAD_NAMES
 from rl4llm.losses.precision import Lifted
 from rl4llm.losses.script import Outcome, Script
 from rl4llm.losses.staging import script_of, trial_script, variations
+from rl4llm.usercode.chance import Dice
+from rl4llm.usercode.loading import describe
 
 # What a group is forecast to take: where torch.vmap can run the loss, and where it is called batch by batch.
 _MAPPED, _LOOPED = 2e-5, 4e-4

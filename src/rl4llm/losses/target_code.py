@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from rl4llm.core.arrays import Array
-from rl4llm.core.usercode import describe
 from rl4llm.errors import Rl4llmError, UsageError
 from rl4llm.estimators.advantages.function import brief
 from rl4llm.estimators.batch import POLICIES, Batch
@@ -20,7 +19,8 @@ from rl4llm.losses.sandbox import sandbox
 from rl4llm.losses.script import ROLES, Script
 from rl4llm.losses.staging import NEVER
 from rl4llm.losses.target import CannotShow, Feature, Target
-from rl4llm.losses.trainers import load_target
+from rl4llm.trainers import load_target
+from rl4llm.usercode.loading import describe
 
 
 @contextmanager

@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from rl4llm.core.options import MAX_EPOCHS
-from rl4llm.core.spelling import canonical, parse_call
 from rl4llm.errors import unknown, whole
 from rl4llm.estimators import resolver
 from rl4llm.estimators.inputs import parameters_of
 from rl4llm.methods.catalogue import METHODS, Entry
 from rl4llm.methods.method import Context, Method
 from rl4llm.methods.policy_gradient import PolicyGradient
+from rl4llm.options import MAX_EPOCHS
+from rl4llm.plumbing.spelling import canonical, parse_call
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from rl4llm.core.options import MAX_STEPS, checked, known_keywords
 from rl4llm.core.policy import Policies
 from rl4llm.core.sampler import Sampler
 from rl4llm.core.task import Task
-from rl4llm.core.usercode import digest_of
 from rl4llm.errors import TooLargeError, UsageError, whole
 from rl4llm.estimators.resolver import DEFAULT_BETA, PIECES, EstimatorLike, distinctly_named, shared_out
 from rl4llm.methods.lookup import Recipe, recipe
@@ -21,7 +19,9 @@ from rl4llm.methods.results import Training, signature_of
 from rl4llm.methods.resuming import request_of, resumable
 from rl4llm.methods.session import Session
 from rl4llm.methods.trainer import Plan, Trainer
+from rl4llm.options import MAX_STEPS, checked, known_keywords
 from rl4llm.tasks.catalogue import make_task
+from rl4llm.usercode.loading import digest_of
 
 STEPS = 1000
 MAX_SEEDS = 4096

@@ -14,7 +14,7 @@ from rl4llm.core.task import Task
 from rl4llm.errors import UsageError
 from rl4llm.estimators.advantages.group import Reward
 from rl4llm.estimators.batch import Batch
-from rl4llm.estimators.bound import Bound
+from rl4llm.estimators.bound import BoundEstimator
 from rl4llm.estimators.estimator import Estimator
 from rl4llm.exact.engine import expected_update
 from rl4llm.exact.response.geometry import Weights, summed_gradient
@@ -28,11 +28,11 @@ from rl4llm.metrics import no_signal_rate
 # Dynamic sampling gives up on a group after this many draws, and the group then adds nothing.
 MAX_DRAWS = 64
 # The inputs of a batch that take a policy's whole table to work out.
-_TABLES: dict[str, Callable[[Bound, Rollouts], Array]] = {
+_TABLES: dict[str, Callable[[BoundEstimator, Rollouts], Array]] = {
     "values": lambda bound, at: at.gather(np.asarray(bound.values)),
     "entropies": lambda bound, at: at.gather(bound.policies.current.entropies),
     "sum_pi_squared": lambda bound, at: at.gather(row_sums(bound.policies.current.probs**2)),
-    "distributions": Bound.distributions,
+    "distributions": BoundEstimator.distributions,
 }
 
 
@@ -115,8 +115,8 @@ class PolicyGradient(Method):
         self.memory = {"no_route": self.no_route} | ({"critic": critic.values} if critic else {})
 
         at_start = Policies.fresh(self.task.reference, self.task.reference)
-        self.rewards_only = Bound(Estimator(Reward()), self.task, at_start)
-        bound, self.reads = Bound(estimator, self.task, at_start), estimator.structure.reads
+        self.rewards_only = BoundEstimator(Estimator(Reward()), self.task, at_start)
+        bound, self.reads = BoundEstimator(estimator, self.task, at_start), estimator.structure.reads
         self.reads_logprobs = self.epochs > 1 or "logprobs" in self.reads
         self.tables = [name for name in _TABLES if name in self.reads] + ["values"] * (
             bound.values is not None
@@ -216,7 +216,9 @@ class PolicyGradient(Method):
             views = collected.policies
             if not fresh:
                 views = [replace(at, current=new) for at, new in zip(views, cohort.policies(), strict=True)]
-            bounds = [Bound(self.estimator, self.task, replace(at, reference=reference)) for at in views]
+            bounds = [
+                BoundEstimator(self.estimator, self.task, replace(at, reference=reference)) for at in views
+            ]
         batch = self._completed(cohort, collected, fresh, bounds)
         if collected.others:
             others = self._completed(cohort, collected.others, fresh, bounds)
@@ -224,7 +226,7 @@ class PolicyGradient(Method):
         weights, shares, _, logits = self.estimator.weigh(batch)
         if logits is None and not self.moves_unsampled:
             return Update(rollouts, weights)
-        bounds = bounds or [Bound(self.estimator, self.task, at) for at in cohort.views()]
+        bounds = bounds or [BoundEstimator(self.estimator, self.task, at) for at in cohort.views()]
         extra = [
             summed_gradient(
                 bound, rollouts[i], Weights(0 * shares[i], shares[i], None if logits is None else logits[i])
@@ -233,7 +235,9 @@ class PolicyGradient(Method):
         ]
         return Update(rollouts, weights, np.stack(extra))
 
-    def _completed(self, cohort: Cohort, collected: Experience, fresh: bool, bounds: list[Bound]) -> Batch:
+    def _completed(
+        self, cohort: Cohort, collected: Experience, fresh: bool, bounds: list[BoundEstimator]
+    ) -> Batch:
         """The batch under the policies as they now are, with what each seed's tables supply."""
         rollouts, batch = collected.rollouts, collected.batch
         if not fresh:
@@ -259,7 +263,7 @@ class PolicyGradient(Method):
         return replace(self.estimator, advantage=self.critic.frozen(index)) if self.critic else self.estimator
 
     def expected(self, at: Policies) -> Array:
-        bound = Bound(self._frozen(0), self.task, self._policies(at))
+        bound = BoundEstimator(self._frozen(0), self.task, self._policies(at))
         try:
             return expected_update(bound, self.context.group_size)
         except NoRoute as reason:
@@ -270,14 +274,14 @@ class PolicyGradient(Method):
 
     def learn_expected(self, at: Policies) -> None:
         if self.critic:
-            penalised = Bound(self.estimator, self.task, self._policies(at)).penalised
+            penalised = BoundEstimator(self.estimator, self.task, self._policies(at)).penalised
             self.critic.learn_expected(penalised, at.sampler, self.context.group_size)
 
     def variance(self, index: int, at: Policies) -> Array | None:
         # Summing over the rest of a batch can take seconds, which is too long for every seed and record.
         if not self.no_route[index] and not self.n_others:
             try:
-                bound = Bound(self._frozen(index), self.task, self._policies(at))
+                bound = BoundEstimator(self._frozen(index), self.task, self._policies(at))
                 return exact_variance(bound, self.context.group_size)
             except NoRoute:
                 self.no_route[index] = True

@@ -150,12 +150,12 @@ class Training:
     request: str = field(default="{}", repr=False)
 
     def __str__(self) -> str:
-        from rl4llm.report.training import training_summary
+        from rl4llm.methods.report import training_summary
 
         return str(training_summary(self))
 
     def _repr_html_(self) -> str:
-        from rl4llm.report.training import training_summary
+        from rl4llm.methods.report import training_summary
 
         return training_summary(self).html()
 
@@ -167,7 +167,7 @@ class Training:
 
     def figure(self) -> "Figure":
         """A new matplotlib figure of the curves."""
-        from rl4llm.report.training import training_figure
+        from rl4llm.methods.report import training_figure
 
         return training_figure(self)
 

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
-from rl4llm.core.progress import working
 from rl4llm.errors import Rl4llmError
 from rl4llm.methods.results import Run, Training
 from rl4llm.methods.trainer import Trainer
+from rl4llm.plumbing.progress import working
 
 # Between checkpoints: this many seconds, and this many times what the last one took.
 SAVE_SECONDS, SAVE_SHARE = 5.0, 20

@@ -3,11 +3,11 @@
 import numpy as np
 
 from rl4llm.core.arrays import Array
-from rl4llm.estimators.bound import Bound
+from rl4llm.estimators.bound import BoundEstimator
 from rl4llm.exact.engine import any_route
 from rl4llm.exact.group.linear import Linear
 from rl4llm.exact.group.weighing import Weighing, seconds_per_group
-from rl4llm.exact.response.base import Setting
+from rl4llm.exact.response.base import TaskPolicies
 from rl4llm.exact.results import NoRoute
 from rl4llm.exact.rounding import errors_of
 
@@ -17,10 +17,10 @@ MAX_PRODUCTS, MAX_SECONDS, QUICKEST_GROUP = 2e7, 0.25, 1e-5
 KEPT, TINY = 1e-3, 1e-18
 
 
-def exact_variance(bound: Bound, size: int) -> Array | None:
+def exact_variance(bound: BoundEstimator, size: int) -> Array | None:
     """Per prompt; None if rounding has taken its digits. Raises NoRoute where it has no quick route."""
     with np.errstate(all="ignore"):
-        route = any_route(Setting(bound.task, bound.policies, budget=MAX_PRODUCTS), bound, size)
+        route = any_route(TaskPolicies(bound.task, bound.policies, budget=MAX_PRODUCTS), bound, size)
         each = max(seconds_per_group(bound.estimator), QUICKEST_GROUP)
         if isinstance(route, Weighing) and route.weighed * each > MAX_SECONDS:
             raise NoRoute("there are too many groups to weigh at every record")

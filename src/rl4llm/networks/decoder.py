@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.func import functional_call
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from rl4llm.core.usercode import describe
 from rl4llm.errors import UsageError
 from rl4llm.networks.tape import Use, Watching
+from rl4llm.usercode.loading import describe
 
 Ids: TypeAlias = tuple[int, ...]
 # Values that stand in for some of the model's parameters, by name.

@@ -16,10 +16,10 @@ from torch import Tensor
 
 from rl4llm.core.arrays import Array
 from rl4llm.core.network import rivals
-from rl4llm.core.progress import working
 from rl4llm.errors import TooLargeError, UsageError
 from rl4llm.networks.decoder import Decoder, Weights
 from rl4llm.networks.tape import ROWS, Piece, Use, add_products
+from rl4llm.plumbing.progress import working
 
 # The bytes kept between a round of backward passes and its products on a CPU, and the most for one parameter.
 BLOCK, MAX_PARAMETER = 1_400_000_000, 8_000_000_000

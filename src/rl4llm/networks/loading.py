@@ -10,10 +10,10 @@ from typing import Any
 import torch
 import transformers
 
-from rl4llm.core.progress import working
-from rl4llm.core.usercode import describe
 from rl4llm.errors import UsageError, unknown
 from rl4llm.networks import missing
+from rl4llm.plumbing.progress import working
+from rl4llm.usercode.loading import describe
 
 PRECISIONS = ("float32", "float64", "bfloat16", "float16")
 _ADAPTER = "adapter_config.json"

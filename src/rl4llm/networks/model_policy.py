@@ -12,10 +12,10 @@ from rl4llm.core.adam import BETA1, BETA2, EPSILON, LEARNING_RATE
 from rl4llm.core.arrays import Array, PerEdge, row_sums
 from rl4llm.core.network import CHUNK, About, NetworkPolicy
 from rl4llm.core.policy import Policy
-from rl4llm.core.progress import working
 from rl4llm.errors import UsageError
 from rl4llm.networks.decoder import Decoder, Weights
 from rl4llm.networks.kernel import checked_logits, logits_and_factor
+from rl4llm.plumbing.progress import working
 
 # Maps a distribution to the gradient of the objective in all prompts' logits.
 Objective = Callable[[Policy], PerEdge]

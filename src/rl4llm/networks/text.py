@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
-from rl4llm.core.usercode import describe
 from rl4llm.errors import UsageError
+from rl4llm.usercode.loading import describe
 
 
 class Speller:

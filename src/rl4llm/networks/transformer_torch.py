@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from rl4llm.core.arrays import Array
-from rl4llm.core.progress import working
+from rl4llm.plumbing.progress import working
 
 WIDTH, HIDDEN, HEADS, LAYERS = 16, 48, 2, 2
 FIT_STEPS, FIT_RATE = 400, 0.02

@@ -10,7 +10,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from rl4llm.errors import UsageError
-from rl4llm.files.probe_log import Measurement
+from rl4llm.probe.log import Measurement
 
 if TYPE_CHECKING:
     from rl4llm.probe.callback import ProbeCallback

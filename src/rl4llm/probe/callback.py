@@ -12,10 +12,10 @@ import torch
 from transformers import Trainer, TrainerCallback
 
 from rl4llm.errors import UsageError
-from rl4llm.files.probe_log import Measurement, finite_or_none
 from rl4llm.probe.failure import AllStopError, CannotMeasureError
 from rl4llm.probe.gradients import Passes
 from rl4llm.probe.layouts import Layout, borrowed
+from rl4llm.probe.log import Measurement, finite_or_none
 from rl4llm.probe.moments import GradientMoments
 from rl4llm.probe.recorder import DEFAULT_EVERY, Recorder
 from rl4llm.probe.replay import ROW_KEY, Generation, Replay

@@ -10,10 +10,10 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from rl4llm.errors import UsageError, whole
-from rl4llm.files.probe_log import Measurement
 from rl4llm.probe.failure import CannotMeasureError
 from rl4llm.probe.gradients import Passes
 from rl4llm.probe.layouts import borrowed
+from rl4llm.probe.log import Measurement
 from rl4llm.probe.loop_step import GroupLoss, Step, share_of
 from rl4llm.probe.moments import GradientMoments
 from rl4llm.probe.recorder import DEFAULT_EVERY, Recorder

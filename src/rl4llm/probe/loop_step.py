@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rl4llm.files.probe_log import Measurement, finite_or_none
 from rl4llm.probe.failure import CannotMeasureError
 from rl4llm.probe.gradients import Losses
 from rl4llm.probe.halves import half_advantages, halves_of
 from rl4llm.probe.layouts import Layout
+from rl4llm.probe.log import Measurement, finite_or_none
 
 GroupLoss = Callable[..., Tensor | Iterable[Tensor]]
 

@@ -12,9 +12,9 @@ from typing import Any
 from torch import nn
 
 from rl4llm.errors import whole
-from rl4llm.files.probe_log import Measurement, Progress, append_record, finite_or_none
 from rl4llm.probe.environment import describe_environment
 from rl4llm.probe.failure import AllStopError, CannotMeasureError, cause_of, logger
+from rl4llm.probe.log import Measurement, Progress, append_record, finite_or_none
 from rl4llm.probe.moments import GradientMoments
 from rl4llm.probe.ranks import Ranks
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from rl4llm.core.disk import write_text
+from rl4llm.plumbing.disk import write_text
 
 FORMAT = 1
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")

@@ -5,7 +5,7 @@ from typing import Any
 
 import jinja2
 
-from rl4llm.core.disk import write_text
+from rl4llm.plumbing.disk import write_text
 from rl4llm.report.data import FORMAT
 from rl4llm.report.terminal import pieces, printable_lines
 

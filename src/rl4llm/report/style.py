@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
 from matplotlib.text import Text
 
-from rl4llm.core.disk import replacing
+from rl4llm.plumbing.disk import replacing
 from rl4llm.report.terminal import printable, printable_lines
 from rl4llm.report.ticks import ensure_ticks
 

@@ -13,10 +13,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from rl4llm.core.neighbours import Place, module_file
-from rl4llm.core.usercode import names_in, source_of
 from rl4llm.errors import TooLargeError, UsageError
 from rl4llm.files.runs import find_run, split_choice
+from rl4llm.usercode.loading import names_in, source_of
+from rl4llm.usercode.neighbours import Place, module_file
 
 MAX_BYTES = 50_000_000
 # `sys.modules` and `sys.path` are shared by a worker's threads.

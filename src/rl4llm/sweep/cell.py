@@ -8,12 +8,12 @@ from functools import cached_property
 from typing import Any
 
 import rl4llm
-from rl4llm.core.options import arguments
-from rl4llm.core.usercode import describe
 from rl4llm.errors import Rl4llmError
+from rl4llm.options import arguments
 from rl4llm.report.data import plain
 from rl4llm.sweep.attachments import Attachment, Unpacked, unpacked
 from rl4llm.sweep.grid import SET
+from rl4llm.usercode.loading import describe
 
 # Of a stored cell. Those of format 1 count no rollouts, and so stand in for none of these.
 FORMAT = 2

@@ -9,9 +9,9 @@ from concurrent.futures import CancelledError
 from importlib.util import find_spec
 from typing import Any
 
-from rl4llm.core.usercode import describe
 from rl4llm.errors import UsageError
 from rl4llm.sweep.cell import CRASHED, Cell, Outcome, run_cell
+from rl4llm.usercode.loading import describe
 
 CONNECT_SECONDS = 10
 # How often, with no cell finishing, to look at the cluster.

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rl4llm.core import values
-from rl4llm.core.disk import read_text
-from rl4llm.core.options import COMMANDS
-from rl4llm.core.spelling import canonical, parse_settings
 from rl4llm.errors import TooLargeError, UsageError, unknown
 from rl4llm.estimators.catalogue import BASIC, CATALOGUE
+from rl4llm.options import COMMANDS
+from rl4llm.plumbing import values
+from rl4llm.plumbing.disk import read_text
+from rl4llm.plumbing.spelling import canonical, parse_settings
 from rl4llm.sweep.keys import AXES, key_for, tidy
 
 FORMAT = 1

@@ -4,12 +4,12 @@ import difflib
 import re
 from dataclasses import replace
 
-from rl4llm.core import values
-from rl4llm.core.options import OPTIONS, Option
-from rl4llm.core.usercode import names_a_file
 from rl4llm.errors import UsageError, unknown
 from rl4llm.estimators.kl import kl_term
+from rl4llm.options import OPTIONS, Option
+from rl4llm.plumbing import values
 from rl4llm.tasks.catalogue import TASKS
+from rl4llm.usercode.loading import names_a_file
 
 
 def _task(key: str, value: object) -> str:

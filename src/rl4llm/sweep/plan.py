@@ -5,17 +5,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rl4llm.core.spelling import parse_call
-from rl4llm.core.usercode import load_object, names_a_file
 from rl4llm.errors import Rl4llmError, UsageError, unknown
 from rl4llm.estimators import resolver
 from rl4llm.estimators.ratios import ratio_rule
 from rl4llm.methods.catalogue import METHODS
 from rl4llm.methods.lookup import recipe
+from rl4llm.plumbing.spelling import parse_call
 from rl4llm.sweep.attachments import Attachment, attach, locate, unpacked
 from rl4llm.sweep.cell import Cell, explain
 from rl4llm.sweep.grid import SET, Grid
 from rl4llm.tasks.catalogue import TASKS
+from rl4llm.usercode.loading import load_object, names_a_file
 
 _ON_POLICY = {"lag": 0, "temperature": 1, "top_k": None, "sampler_noise": 0}
 

@@ -8,16 +8,16 @@ from typing import Any
 
 from loky import cpu_count
 
-from rl4llm.analyses.sweeps import Sweep
-from rl4llm.core.disk import output_folder
-from rl4llm.core.options import known_keywords
-from rl4llm.core.progress import working
 from rl4llm.errors import Rl4llmError, UsageError, whole
-from rl4llm.report.sweep import remove_reports, write_reports
+from rl4llm.options import known_keywords
+from rl4llm.plumbing.disk import output_folder
+from rl4llm.plumbing.progress import working
 from rl4llm.sweep.cluster import check_scheduler, run_on_cluster
 from rl4llm.sweep.grid import read_grid
 from rl4llm.sweep.local import run_locally
 from rl4llm.sweep.plan import plan
+from rl4llm.sweep.report import remove_reports, write_reports
+from rl4llm.sweep.result import Sweep
 from rl4llm.sweep.store import Store
 from rl4llm.sweep.summary import Contest, gathered
 

@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from rl4llm.analyses.ranking import FIGURES
-from rl4llm.core.disk import output_folder, write_text
 from rl4llm.errors import UsageError
+from rl4llm.plumbing.disk import output_folder, write_text
 from rl4llm.sweep.cell import FORMAT, Cell, Outcome
 from rl4llm.sweep.grid import Grid
+from rl4llm.sweep.ranking import FIGURES
 
 _NUMBERS = {"rollouts", *(name + end for own in FIGURES.values() for name in own for end in ("", "_stderr"))}
 

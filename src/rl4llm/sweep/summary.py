@@ -5,14 +5,14 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rl4llm.analyses import ranking
-from rl4llm.analyses.ranking import FIGURES, Entry
-from rl4llm.analyses.sweeps import Sweep
 from rl4llm.errors import UsageError, unknown
+from rl4llm.sweep import ranking
 from rl4llm.sweep.cell import Outcome
 from rl4llm.sweep.grid import SET, Grid
 from rl4llm.sweep.keys import key_for, tidy
 from rl4llm.sweep.plan import Point
+from rl4llm.sweep.ranking import FIGURES, Entry
+from rl4llm.sweep.result import Sweep
 
 _PER_ROLLOUT = "useful_snr_per_rollout"
 _BUDGET = "For equal rollouts, give the grid a budget in place of steps."

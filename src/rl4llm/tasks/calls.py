@@ -13,9 +13,9 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from rl4llm.core.arrays import LOG_ZERO, Array
-from rl4llm.core.chance import Dice
-from rl4llm.core.usercode import describe
 from rl4llm.errors import UsageError
+from rl4llm.usercode.chance import Dice
+from rl4llm.usercode.loading import describe
 
 T = TypeVar("T")
 MAX_OUTCOMES = 10_000

@@ -7,13 +7,13 @@ from functools import partial
 from typing import Any
 
 from rl4llm import variants
-from rl4llm.core.spelling import canonical
 from rl4llm.core.task import Task
-from rl4llm.core.usercode import describe, load_object, names_a_file
 from rl4llm.errors import Rl4llmError, UsageError, flag, unknown
+from rl4llm.plumbing.spelling import canonical
 from rl4llm.tasks import agents, long
 from rl4llm.tasks.network import with_network
 from rl4llm.toy_language import default_testbed, eos_testbed
+from rl4llm.usercode.loading import describe, load_object, names_a_file
 
 _FLAGS = {"seed": "--task-seed"}
 

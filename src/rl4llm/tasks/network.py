@@ -11,10 +11,10 @@ from rl4llm.core.arrays import Array
 from rl4llm.core.language import UNUSED, Language
 from rl4llm.core.network import NetworkPolicy, paths_of
 from rl4llm.core.policy import Policy
-from rl4llm.core.spelling import canonical
 from rl4llm.core.task import Task
 from rl4llm.errors import TooLargeError, UsageError, unknown, whole
 from rl4llm.networks.transformer import Transformer, arithmetic
+from rl4llm.plumbing.spelling import canonical
 
 # Of (prompt, prefix, token).
 MAX_LOGITS = 120_000

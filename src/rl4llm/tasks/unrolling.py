@@ -12,10 +12,10 @@ import numpy as np
 from rl4llm.core.arrays import Array
 from rl4llm.core.language import END, UNUSED, Language, Turns
 from rl4llm.core.policy import Policy
-from rl4llm.core.progress import working
 from rl4llm.core.task import Task
 from rl4llm.core.ties import settled
 from rl4llm.errors import TooLargeError
+from rl4llm.plumbing.progress import working
 
 MAX_MOVES = 12_000_000
 # Stands for the next state where there is none.

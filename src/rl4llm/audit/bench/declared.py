@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
-from rl4llm.core.spelling import canonical
 from rl4llm.errors import UsageError, flag, unknown, whole
 from rl4llm.losses.target import Feature, Traits
+from rl4llm.plumbing.spelling import canonical
 
 SINGLE_TURN = "--single-turn"
 NEVER = {

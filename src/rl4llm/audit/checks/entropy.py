@@ -9,9 +9,9 @@ import numpy as np
 
 from rl4llm.audit.bench import TOLERANCE, Bench, Crash, batches
 from rl4llm.audit.results.findings import Check, Skip, cosine, example, gap, scale
-from rl4llm.core.spelling import parse_call, parse_value
 from rl4llm.losses.script import Floats, Script
 from rl4llm.losses.target import Feature
+from rl4llm.plumbing.spelling import parse_call, parse_value
 
 KIND = "entropy term"
 _PEAKED, _FLAT = np.array([0.4, 0.27, 0.18, 0.15]), np.array([0.28, 0.26, 0.24, 0.22])

@@ -8,8 +8,8 @@ from rl4llm.audit.bench import Bench, divergences
 from rl4llm.audit.checks import distillation
 from rl4llm.audit.identity.expectation import difference
 from rl4llm.audit.results.findings import Check, Skip
-from rl4llm.core.spelling import canonical, parse_call
 from rl4llm.errors import UsageError, number, unknown
+from rl4llm.plumbing.spelling import canonical, parse_call
 
 KIND = "not what the author meant"
 

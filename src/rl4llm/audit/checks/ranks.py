@@ -12,7 +12,7 @@ from rl4llm.audit.bench import TOLERANCE, Bench
 from rl4llm.audit.results.findings import Check, Skip, cosine, example, gap, moved, scale
 from rl4llm.losses.script import Layout, Script
 from rl4llm.losses.target import Feature
-from rl4llm.losses.trainers.layouts import Packing
+from rl4llm.trainers.layouts import Packing
 
 KIND = "ranks and packing"
 #: A trainer may deal rows out by their length, but cannot even these out.

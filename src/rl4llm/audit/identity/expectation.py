@@ -28,12 +28,9 @@ from rl4llm.audit.identity.model import (
     token_part,
 )
 from rl4llm.audit.results.findings import Skip, percent
-from rl4llm.core.spelling import canonical, parse_call
-from rl4llm.core.usercode import names_a_file
 from rl4llm.errors import UsageError, number, unknown
-from rl4llm.estimators.advantages.group import Reward
-from rl4llm.estimators.advantages.overlong import Overlong
-from rl4llm.estimators.advantages.top_entropy import TopEntropy
+from rl4llm.estimators.advantages.group import Overlong, Reward
+from rl4llm.estimators.advantages.stepwise import TopEntropy
 from rl4llm.estimators.aggregations import MAX_LENGTH, TOKEN_SUM
 from rl4llm.estimators.batch import Batch
 from rl4llm.estimators.catalogue import ALIASES, CATALOGUE
@@ -42,6 +39,8 @@ from rl4llm.estimators.ratios.base import NO_RATIO, Ratio, Tokens
 from rl4llm.estimators.resolver import estimator
 from rl4llm.losses.script import Script
 from rl4llm.losses.target import Feature
+from rl4llm.plumbing.spelling import canonical, parse_call
+from rl4llm.usercode.loading import names_a_file
 
 _SAME = 5 * MATCH
 _KL = "its KL term"

@@ -11,10 +11,8 @@ import numpy as np
 from rl4llm.audit.bench import Bench, Crash, batches
 from rl4llm.audit.identity.extras import LateKl, Penalised
 from rl4llm.audit.results.findings import Skip, gap, percent
-from rl4llm.estimators.advantages.group import Reward
-from rl4llm.estimators.advantages.overlong import Overlong
-from rl4llm.estimators.advantages.token_baseline import OptimalToken
-from rl4llm.estimators.advantages.top_entropy import TopEntropy
+from rl4llm.estimators.advantages.group import Overlong, Reward
+from rl4llm.estimators.advantages.stepwise import OptimalToken, TopEntropy
 from rl4llm.estimators.aggregations import aggregation
 from rl4llm.estimators.batch import POLICIES, Batch
 from rl4llm.estimators.estimator import Estimator

@@ -10,13 +10,9 @@ from typing import Any
 from rl4llm.audit.bench import Bench
 from rl4llm.audit.identity.extras import AbsoluteKl, Guarded, Penalised, Rescaled
 from rl4llm.audit.identity.model import BY_LONGEST, BY_WIDTH, Identity, Model, no_match, shortest
-from rl4llm.core.spelling import defaults
 from rl4llm.estimators.advantages.base import Advantage
-from rl4llm.estimators.advantages.group import Centred, Reward, Standardised
-from rl4llm.estimators.advantages.overlong import Overlong
-from rl4llm.estimators.advantages.stepwise import Gae
-from rl4llm.estimators.advantages.token_baseline import OptimalToken
-from rl4llm.estimators.advantages.top_entropy import TopEntropy
+from rl4llm.estimators.advantages.group import Centred, Overlong, Reward, Standardised
+from rl4llm.estimators.advantages.stepwise import Gae, OptimalToken, TopEntropy
 from rl4llm.estimators.catalogue import CATALOGUE, Entry, standard
 from rl4llm.estimators.estimator import Estimator
 from rl4llm.estimators.kl import KINDS
@@ -25,6 +21,7 @@ from rl4llm.estimators.ratios.base import NO_RATIO, Ratio
 from rl4llm.estimators.ratios.importance import Masked, Truncated
 from rl4llm.estimators.ratios.trust_regions import Clip
 from rl4llm.estimators.whitening import Whiten
+from rl4llm.plumbing.spelling import defaults
 
 ADVANTAGE = "its advantage or aggregation"
 STALE = "how it weights stale samples"

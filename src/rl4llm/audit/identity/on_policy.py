@@ -27,18 +27,17 @@ from rl4llm.audit.identity.model import (
 from rl4llm.audit.results.findings import Skip, gap, scale
 from rl4llm.estimators.advantages import baselines
 from rl4llm.estimators.advantages.base import Advantage
-from rl4llm.estimators.advantages.best_only import BestOnly
 from rl4llm.estimators.advantages.group import (
     BestOfK,
+    BestOnly,
     Centred,
+    LeaveOneOutStandardised,
     LengthWeighted,
     MeanNormalised,
     Reward,
     Standardised,
 )
-from rl4llm.estimators.advantages.leave_one_out import LeaveOneOutStandardised
-from rl4llm.estimators.advantages.stepwise import Gae
-from rl4llm.estimators.advantages.token_baseline import OptimalToken
+from rl4llm.estimators.advantages.stepwise import Gae, OptimalToken
 from rl4llm.estimators.aggregations import aggregation
 from rl4llm.estimators.estimator import Estimator
 from rl4llm.estimators.whitening import Whiten

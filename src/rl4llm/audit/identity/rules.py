@@ -18,11 +18,18 @@ from rl4llm.audit.results.findings import Skip, scale
 from rl4llm.errors import UsageError
 from rl4llm.estimators.batch import Batch
 from rl4llm.estimators.ratios.base import NO_RATIO, Ratio, Tokens
-from rl4llm.estimators.ratios.dppo import DppoKl, DppoTv, PrimeRl
 from rl4llm.estimators.ratios.importance import Importance, Masked, Rejection, Truncated
-from rl4llm.estimators.ratios.penalties import Quadratic, Regression
 from rl4llm.estimators.ratios.sequences import GeometricMask, Gmpo, OffPolicyMask, Vespo
-from rl4llm.estimators.ratios.trust_regions import Cispo, Clip, Sapo
+from rl4llm.estimators.ratios.trust_regions import (
+    Cispo,
+    Clip,
+    DppoKl,
+    DppoTv,
+    PrimeRl,
+    Quadratic,
+    Regression,
+    Sapo,
+)
 
 _LEVELS = {"none": "token", "token": "token", "geometric": "geometric", "product": "sequence"}
 # A cut is found to about this share of its ratio.

@@ -23,8 +23,7 @@ from rl4llm.audit.identity.model import (
 )
 from rl4llm.audit.results.findings import gap, scale
 from rl4llm.estimators.advantages.group import Reward
-from rl4llm.estimators.advantages.stepwise import Gae
-from rl4llm.estimators.advantages.token_baseline import OptimalToken
+from rl4llm.estimators.advantages.stepwise import Gae, OptimalToken
 from rl4llm.estimators.kl import KINDS, kl_term
 from rl4llm.losses.target import Feature
 

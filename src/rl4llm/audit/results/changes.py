@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rl4llm.core.disk import read_text
 from rl4llm.errors import UsageError
+from rl4llm.plumbing.disk import read_text
 from rl4llm.report.data import FORMAT
 
 _FIGURES = ("scale", "cosine", "variance", "useful_snr")

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 from rl4llm.audit.consequences import Consequences
 from rl4llm.audit.identity.model import Identity
 from rl4llm.audit.results.findings import STATUSES, Check
+from rl4llm.audit.results.text import audit_fragment, audit_text
 from rl4llm.errors import unknown
 from rl4llm.losses.target import Description
-from rl4llm.report.audit import audit_fragment, audit_text
 from rl4llm.report.summary import data_frame
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ class AuditReport:
 
     def figure(self) -> Figure:
         """A new matplotlib figure of the checks by kind, beside the first finding's token weights."""
-        from rl4llm.report.audit_figure import audit_figure
+        from rl4llm.audit.results.figure import audit_figure
 
         return audit_figure(self.to_dict())
 

@@ -2,7 +2,7 @@
 
 from rl4llm.diagnose.checks import policy, rewards, updates
 from rl4llm.diagnose.checks.base import CannotCheckError, Check, Curves
-from rl4llm.report.diagnosis.results import Finding, NotChecked
+from rl4llm.diagnose.report.results import Finding, NotChecked
 
 CHECKS: dict[str, Check] = {
     "collapse": rewards.collapse,

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rl4llm.core.arrays import Array
-from rl4llm.report.diagnosis.results import Curve
+from rl4llm.diagnose.report.results import Curve
 
 Curves = Mapping[str, Curve]
 

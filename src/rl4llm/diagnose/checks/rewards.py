@@ -9,7 +9,7 @@ from rl4llm.diagnose import falls
 from rl4llm.diagnose.checks.base import CannotCheckError, Curves, Found, high_stretch, named, need, windowed
 from rl4llm.diagnose.keys import EVALUATION, PART, PART_STD
 from rl4llm.diagnose.rank_tests import chance_of_decline
-from rl4llm.report.diagnosis.results import Curve
+from rl4llm.diagnose.report.results import Curve
 from rl4llm.report.terminal import figure
 
 _TIED_SHARE = 0.7

@@ -7,7 +7,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from scipy.special import ndtri
 
 from rl4llm.diagnose.checks.base import CannotCheckError, Curves, Found, need, some
-from rl4llm.report.diagnosis.words import TITLES
+from rl4llm.diagnose.report.words import TITLES
 from rl4llm.report.terminal import figure
 
 _SPIKE = 10

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from rl4llm.diagnose.readers import Head, Reader, each_file
 from rl4llm.diagnose.table import RunLog
-from rl4llm.files.probe_log import LOG_NAME, read_probe_log
-from rl4llm.report.probe_summary import gradient_sentences
+from rl4llm.probe.log import LOG_NAME, read_probe_log
+from rl4llm.probe.summary import gradient_sentences
 
 _LINE = re.compile(r'"kind"\s*:\s*"(start|progress|measurement)"')
 

@@ -10,8 +10,8 @@ from typing import Any
 
 from rl4llm.diagnose.keys import meaning
 from rl4llm.diagnose.readers import Head, Reader, each_file, optional
+from rl4llm.diagnose.report.results import Configuration
 from rl4llm.diagnose.table import RunLog
-from rl4llm.report.diagnosis.results import Configuration
 
 # A record is its length, a checksum, the event, and a checksum.
 _HEADER, _FOOTER = struct.Struct("<QI"), 4

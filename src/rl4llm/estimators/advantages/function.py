@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from rl4llm.core.arrays import Array
-from rl4llm.core.usercode import describe
 from rl4llm.errors import UsageError, unknown
 from rl4llm.estimators.advantages.base import Advantage, Structure
 from rl4llm.estimators.batch import OPTIONAL_INPUTS, Batch, Group
@@ -25,6 +24,7 @@ from rl4llm.estimators.inputs import (
     is_marked,
     parameters_of,
 )
+from rl4llm.usercode.loading import describe
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,13 +1,14 @@
 """Advantages of a whole response, from its group. Each maps a `Group` to one number per entry."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from rl4llm.core.arrays import Array, divide
 from rl4llm.core.policy import Policy
 from rl4llm.core.task import Task
+from rl4llm.core.ties import tied_totals
 from rl4llm.errors import number, whole
 from rl4llm.estimators.advantages.base import REWARD_SUMS, GroupAdvantage, Structure, by_counts
 from rl4llm.estimators.advantages.baselines import SHIFTING, Baseline
@@ -153,3 +154,94 @@ class BestOfK(GroupAdvantage):
         gains = np.zeros(ranked.shape)
         gains[..., 1:] = (np.diff(ranked) * all_within[at_or_below]).cumsum(-1)
         return self.k * np.take_along_axis(gains, np.argsort(order, axis=-1), -1)
+
+
+@dataclass(frozen=True)
+class BestOnly(Standardised):
+    """A = (r − the best of the others)⁺/(σ + eps): verl's `grpo_passk`, after arXiv:2503.19595."""
+
+    @property
+    def structure(self) -> Structure:
+        return by_counts(shift_free=True)
+
+    @property
+    def min_group(self) -> int:
+        return 2
+
+    def of_group(self, group: Group) -> Array:
+        lead = BestOfK(group.size).of_group(group) / group.size
+        return divide(lead, np.sqrt(group.sum(group.centred**2) / (group.size - self.ddof)) + self.eps)
+
+
+@dataclass(frozen=True)
+class LeaveOneOutStandardised(GroupAdvantage):
+    """A = (r − m)/(s + eps), with m and s the mean and deviation of the others: NeMo-RL's default.
+
+    Where the others are all equal, s is 0 and r − m is not divided.
+    """
+
+    ddof: int = 1
+    eps: float = 1e-6
+
+    def __post_init__(self) -> None:
+        whole("ddof", self.ddof, 0, 1)
+        number("eps", self.eps, 0)
+
+    @property
+    def structure(self) -> Structure:
+        return by_counts(shift_free=True)
+
+    @property
+    def min_group(self) -> int:
+        return 2
+
+    def of_group(self, group: Group) -> Array:
+        apart = group.centred * (group.size / (group.size - 1))
+        squares = np.maximum(group.sum(group.centred**2) - apart * group.centred, 0.0)
+        # That difference can lose all its digits for the lowest and the highest reward, and for no other.
+        for side in (1, -1):
+            ranked = np.where(group.counts > 0, side * group.rewards, -np.inf)
+            taken = np.arange(ranked.shape[-1]) == ranked.argmax(-1)[..., None]
+            rest = replace(group, counts=group.counts - taken, size=group.size - 1)
+            squares = np.where(ranked == ranked.max(-1, keepdims=True), rest.sum(rest.centred**2), squares)
+        deviation = np.sqrt(squares / max(group.size - 1 - self.ddof, 1))
+        return apart / np.where(deviation > 0, deviation + self.eps, 1.0)
+
+
+@dataclass(frozen=True)
+class Overlong(GroupAdvantage):
+    """`inner`'s advantage of r − penalty·min(1, (len − limit + buffer)⁺/buffer) (DAPO, arXiv:2503.14476).
+
+    `limit` is the task's longest length unless it is given, and `buffer` a fifth of it, as in the paper.
+    """
+
+    inner: GroupAdvantage
+    buffer: float | None = None
+    limit: float | None = None
+    penalty: float = 1.0
+
+    def __post_init__(self) -> None:
+        for name in ("buffer", "limit"):
+            if getattr(self, name) is not None:
+                number(name, getattr(self, name), 0, above=True)
+        number("penalty", self.penalty, 0)
+
+    @property
+    def structure(self) -> Structure:
+        inner = self.inner.structure
+        if not inner.counted:
+            return Structure()
+        return by_counts("lengths", *inner.classes, shift_free=inner.shift_free and inner.source is None)
+
+    @property
+    def min_group(self) -> int:
+        return self.inner.min_group
+
+    def values(self, task: Task, policy: Policy) -> Array | None:
+        return self.inner.values(task, policy)
+
+    def of_group(self, group: Group) -> Array:
+        limit = self.limit or group.longest
+        costs = self.penalty * np.clip((limit - group.lengths) / (self.buffer or limit / 5) - 1, -1, 0)
+        costs, rewards = np.broadcast_arrays(costs, group.rewards)
+        return self.inner.of_group(replace(group, rewards=tied_totals(costs, np.abs(costs), rewards)))

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from rl4llm.core import passes
-from rl4llm.core.arrays import Array, PerEdge, PerMove
+from rl4llm.core.arrays import Array, PerEdge, PerMove, divide
 from rl4llm.core.policy import Policy
 from rl4llm.core.task import Task
 from rl4llm.errors import number, whole
 from rl4llm.estimators.advantages.base import Advantage, Structure
 from rl4llm.estimators.advantages.baselines import SHIFTING, Baseline
 from rl4llm.estimators.advantages.group import Reward
-from rl4llm.estimators.batch import Batch
+from rl4llm.estimators.batch import POLICIES, Batch
 from rl4llm.estimators.edges import Recursion
 from rl4llm.metrics import action_values, node_values
 
@@ -111,7 +111,7 @@ class ExactAdvantage(Advantage):
         return exact_advantages(task, policy)
 
     def __call__(self, batch: Batch) -> Array:
-        assert batch.values is not None, "`Bound.batch` supplies the exact advantages"
+        assert batch.values is not None, "`BoundEstimator.batch` supplies the exact advantages"
         return batch.values
 
 
@@ -134,3 +134,72 @@ def _surprises(task: Task, worth: Array, values: Array, along: Array | None) -> 
     # Where every response is worth the same (k1 in the reward, at π*), what is left is rounding.
     gain[np.abs(gain) <= NO_SURPRISE * size] = 0.0
     return gain
+
+
+@dataclass(frozen=True)
+class OptimalToken(Advantage):
+    """A_it = R_it − Σ_j W_jt·R_jt/(Σ_j W_jt + eps), over the responses j that reach position t.
+
+    R is the reward-to-go, and W_jt = Σ_{s ≤ t} ‖s_js‖² sums the squared scores in the old policy's logits.
+    Where one response is left it has no baseline. This is verl's form of arXiv:2602.07078.
+    """
+
+    eps: float = 1e-8
+
+    def __post_init__(self) -> None:
+        number("eps", self.eps, 0)
+
+    @property
+    def structure(self) -> Structure:
+        return Structure(reads=frozenset({"distributions", "tokens"}), symmetric=True)
+
+    def __call__(self, batch: Batch) -> Array:
+        assert batch.distributions is not None
+        assert batch.tokens is not None
+        others = np.exp(batch.distributions[..., POLICIES.index("old"), :])
+        others[np.arange(others.shape[-1]) == batch.tokens[..., None]] = 0.0
+        # 1 − 2π + Σπ², from the other tokens alone, which keeps its digits at a nearly certain one.
+        squared_scores = others.sum(-1) ** 2 + (others**2).sum(-1)
+        energy = (squared_scores * batch.mask).cumsum(-1) * batch.mask
+        to_go = batch.paid[..., ::-1].cumsum(-1)[..., ::-1]
+        baseline = divide((energy * to_go).sum(-2, keepdims=True), energy.sum(-2, keepdims=True) + self.eps)
+        return to_go - baseline * (batch.mask.sum(-2, keepdims=True) > 1)
+
+
+# Entropies, and ranks, that differ by less than this share are equal.
+_ROUNDING = 1e-12
+
+
+@dataclass(frozen=True)
+class TopEntropy(Advantage):
+    """`inner`'s advantage where the entropy is at or above the batch's (1 − share) quantile, and 0 elsewhere.
+
+    The quantile is interpolated, as for TRL's `top_entropy_quantile`. The method is arXiv:2506.01939.
+    """
+
+    inner: Advantage
+    share: float = 0.2
+
+    def __post_init__(self) -> None:
+        number("share", self.share, 0, 1)
+
+    @property
+    def structure(self) -> Structure:
+        inner = self.inner.structure
+        return Structure(reads=inner.reads | {"entropies"}, symmetric=inner.symmetric, code=inner.code)
+
+    @property
+    def min_group(self) -> int:
+        return self.inner.min_group
+
+    def values(self, task: Task, policy: Policy) -> Array | None:
+        return self.inner.values(task, policy)
+
+    def __call__(self, batch: Batch) -> Array:
+        assert batch.entropies is not None
+        real = np.where(batch.mask, batch.entropies, np.inf).reshape(*batch.mask.shape[:-3], -1)
+        last = np.isfinite(real).sum(-1, keepdims=True) - 1
+        # No entropy lies between an interpolated quantile and the next entropy above it.
+        rank = np.ceil((1 - self.share) * last * (1 - _ROUNDING)).astype(int)
+        least = np.take_along_axis(np.sort(real), rank, -1)[..., None, None]
+        return self.inner(batch) * (batch.entropies >= least * (1 - _ROUNDING))

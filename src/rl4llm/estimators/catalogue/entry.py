@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from rl4llm.core.spelling import defaults
 from rl4llm.estimators.estimator import Estimator
+from rl4llm.plumbing.spelling import defaults
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Estimators that differ from another only where a response's tokens share parameters."""
 
+from rl4llm.estimators.advantages.baselines import parameter_optimal
 from rl4llm.estimators.advantages.group import Reward
-from rl4llm.estimators.advantages.optimal import parameter_optimal
 from rl4llm.estimators.catalogue.entry import Entry
 from rl4llm.estimators.estimator import Estimator
 

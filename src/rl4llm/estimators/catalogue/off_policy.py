@@ -5,7 +5,6 @@ from functools import partial
 from inspect import Parameter, Signature
 from typing import Any
 
-from rl4llm.core.spelling import defaults
 from rl4llm.estimators.advantages.base import Advantage
 from rl4llm.estimators.advantages.group import Centred, Standardised
 from rl4llm.estimators.aggregations import BATCH_MEAN, RESPONSE_MEAN, TOKEN_SUM, Aggregation
@@ -14,6 +13,7 @@ from rl4llm.estimators.estimator import Estimator
 from rl4llm.estimators.ratios import ALIASES as RULE_ALIASES
 from rl4llm.estimators.ratios import RATIOS
 from rl4llm.estimators.ratios.trust_regions import Clip
+from rl4llm.plumbing.spelling import defaults
 
 
 def _with_rule(

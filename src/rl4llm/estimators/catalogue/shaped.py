@@ -1,11 +1,7 @@
 """Changes to GRPO's advantage that trainers ship, each under a token mean and PPO's clip."""
 
-from rl4llm.estimators.advantages.best_only import BestOnly
-from rl4llm.estimators.advantages.group import Standardised
-from rl4llm.estimators.advantages.leave_one_out import LeaveOneOutStandardised
-from rl4llm.estimators.advantages.overlong import Overlong
-from rl4llm.estimators.advantages.token_baseline import OptimalToken
-from rl4llm.estimators.advantages.top_entropy import TopEntropy
+from rl4llm.estimators.advantages.group import BestOnly, LeaveOneOutStandardised, Overlong, Standardised
+from rl4llm.estimators.advantages.stepwise import OptimalToken, TopEntropy
 from rl4llm.estimators.aggregations import BATCH_MEAN
 from rl4llm.estimators.catalogue.entry import Entry
 from rl4llm.estimators.estimator import Estimator

@@ -7,12 +7,12 @@ names its `ALIASES`.
 from functools import lru_cache
 from typing import Any
 
-from rl4llm.core.spelling import call, canonical, parse_call
-from rl4llm.core.usercode import load_object, names_a_file
 from rl4llm.errors import UsageError, unknown
 from rl4llm.estimators.piece import collected
 from rl4llm.estimators.ratios.base import Ratio, Rule
 from rl4llm.estimators.ratios.function import RatioFunction
+from rl4llm.plumbing.spelling import call, canonical, parse_call
+from rl4llm.usercode.loading import load_object, names_a_file
 
 RATIOS: dict[str, Rule] = collected(__name__, "RULES", first=("importance", "trust_regions"))
 ALIASES: dict[str, str] = collected(__name__, "ALIASES", first=())

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from rl4llm.core.arrays import Array
-from rl4llm.core.chance import Dice
-from rl4llm.core.usercode import describe
 from rl4llm.errors import UsageError, unknown
 from rl4llm.estimators.edges import IMPOSSIBLE
 from rl4llm.estimators.inputs import RATIO_INPUTS, file_of, parameters_of
 from rl4llm.estimators.ratios.base import Ratio, Structure, Tokens
+from rl4llm.usercode.chance import Dice
+from rl4llm.usercode.loading import describe
 
 _POLICIES = {"probs": "current", "old_probs": "old", "sampler_probs": "sampler"}
 _PROBES = 256

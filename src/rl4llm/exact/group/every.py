@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from rl4llm.core.arrays import Array, dots
-from rl4llm.core.progress import working
 from rl4llm.exact.group.weighing import (
     CHUNK,
     MAX_SECONDS,
@@ -19,6 +18,7 @@ from rl4llm.exact.group.weighing import (
 from rl4llm.exact.response.geometry import Weights, group_squares
 from rl4llm.exact.response.listed import Listed
 from rl4llm.exact.results import TooMany
+from rl4llm.plumbing.progress import working
 
 MAX_LISTED = 40_000_000
 _PROBES = 256

@@ -16,7 +16,6 @@ import math
 import numpy as np
 
 from rl4llm.core.arrays import Array, divide, dots
-from rl4llm.core.progress import working
 from rl4llm.errors import UsageError
 from rl4llm.exact.group.tables import Counts
 from rl4llm.exact.group.weighing import (
@@ -31,6 +30,7 @@ from rl4llm.exact.group.weighing import (
 from rl4llm.exact.response.geometry import Weights, response_inner, summed_gradient
 from rl4llm.exact.response.listed import Listed
 from rl4llm.exact.results import NoRoute
+from rl4llm.plumbing.progress import working
 
 MAX_MIXES, MAX_ENTRIES = 5_000, 400_000_000
 # Further groups of each mix: drawn at random, and with one response for all of a class.

@@ -6,13 +6,13 @@ from functools import lru_cache
 import numpy as np
 
 from rl4llm.core.arrays import Array
-from rl4llm.core.chance import Dice
-from rl4llm.core.progress import working
 from rl4llm.errors import UsageError
 from rl4llm.estimators.advantages.base import Advantage, Sums
 from rl4llm.estimators.batch import Group
 from rl4llm.exact.group.tables import MAX_CELLS, Counts, Orders, Table, lattice
 from rl4llm.exact.results import NoRoute, Random
+from rl4llm.plumbing.progress import working
+from rl4llm.usercode.chance import Dice
 
 # A user's function is called once per row.
 MAX_CALLS = 300_000

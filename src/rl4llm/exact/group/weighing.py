@@ -11,12 +11,12 @@ from typing import NamedTuple
 import numpy as np
 
 from rl4llm.core.arrays import Array, PerEdge, divide, dots
-from rl4llm.core.chance import Dice
 from rl4llm.estimators.batch import Batch
 from rl4llm.estimators.estimator import Estimator, Weighed
 from rl4llm.exact.response.geometry import Weights, response_inner
 from rl4llm.exact.response.listed import Listed
 from rl4llm.exact.results import Random, Spread, resolved
+from rl4llm.usercode.chance import Dice
 
 # Entries of the largest array, (group, member, position, token), held at once.
 CHUNK = 6_000_000

@@ -20,8 +20,8 @@ from rl4llm.core import passes
 from rl4llm.core.arrays import Array, PerEdge, PerEnding, PerNode, divide, dots, row_sums
 from rl4llm.core.policy import Policies
 from rl4llm.core.task import Task
-from rl4llm.estimators.advantages.optimal import shares_positions
-from rl4llm.estimators.bound import Bound
+from rl4llm.estimators.advantages.baselines import shares_positions
+from rl4llm.estimators.bound import BoundEstimator
 from rl4llm.estimators.edges import Edges
 from rl4llm.estimators.ratios.base import Ratio, Tokens
 from rl4llm.exact.results import Multiple, NoRoute, written_out
@@ -30,7 +30,7 @@ Channel = TypeVar("Channel")
 
 
 @dataclass(frozen=True, eq=False)
-class Setting:
+class TaskPolicies:
     """A task under given policies, with the passes that all estimators share."""
 
     task: Task
@@ -123,7 +123,7 @@ class Setting:
 class Responses(ABC, Generic[Channel]):
     """Second moments come back as (prompt, 1), or for each row of parameters if `by_position`."""
 
-    def __init__(self, setting: Setting, bound: Bound, by_position: bool = False) -> None:
+    def __init__(self, setting: TaskPolicies, bound: BoundEstimator, by_position: bool = False) -> None:
         self.setting, self.bound, self.by_position = setting, bound, by_position
         self.task, self.estimator, self.policies = bound.task, bound.estimator, bound.policies
 

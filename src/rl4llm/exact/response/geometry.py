@@ -10,7 +10,7 @@ import numpy as np
 from rl4llm.core.arrays import Array, row_sums
 from rl4llm.core.network import NetworkPolicy
 from rl4llm.core.rollouts import Rollouts
-from rl4llm.estimators.bound import Bound
+from rl4llm.estimators.bound import BoundEstimator
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,7 +19,7 @@ class Weights:
 
     Attributes:
         tokens: on the token's score.
-        states: on its state's own gradient, `Bound.state_gradient`.
+        states: on its state's own gradient, `BoundEstimator.state_gradient`.
         logits: any further gradient in the state's logits, with a last axis for the vocabulary.
     """
 
@@ -32,7 +32,7 @@ class Weights:
         return Weights(factor * self.tokens, factor * self.states, logits)
 
 
-def token_gradients(bound: Bound, rollouts: Rollouts, weights: Weights) -> Array:
+def token_gradients(bound: BoundEstimator, rollouts: Rollouts, weights: Weights) -> Array:
     """Each token's term of ĝ in its state's logits, (..., position, token)."""
     vocab = bound.task.language.vocab
     states, tokens = np.divmod(rollouts.edges, vocab)
@@ -54,7 +54,7 @@ def summed_logits(rollouts: Rollouts, logits: Array) -> Array:
     return np.stack(columns, axis=-1)
 
 
-def summed_gradient(bound: Bound, rollouts: Rollouts, weights: Weights) -> Array:
+def summed_gradient(bound: BoundEstimator, rollouts: Rollouts, weights: Weights) -> Array:
     """The sum of `token_gradients` for each prompt, in the policy's parameters."""
     current = bound.policies.current
     gradient = current.score(rollouts.scatter(weights.tokens))
@@ -65,7 +65,7 @@ def summed_gradient(bound: Bound, rollouts: Rollouts, weights: Weights) -> Array
     return current.pullback(gradient)
 
 
-def response_inner(bound: Bound, rollouts: Rollouts, left: Weights, right: Weights) -> Array:
+def response_inner(bound: BoundEstimator, rollouts: Rollouts, left: Weights, right: Weights) -> Array:
     """⟨u, u′⟩ of each response, as terms by position that add up to it."""
     first = token_gradients(bound, rollouts, left)
     second = first if right is left else token_gradients(bound, rollouts, right)
@@ -78,7 +78,7 @@ def response_inner(bound: Bound, rollouts: Rollouts, left: Weights, right: Weigh
     return np.vecdot(first, second)
 
 
-def group_squares(bound: Bound, rollouts: Rollouts, weights: Weights) -> Array:
+def group_squares(bound: BoundEstimator, rollouts: Rollouts, weights: Weights) -> Array:
     """‖Σ u‖² over each group, for rollouts of shape (prompt, group, 1, member)."""
     if isinstance(network := bound.policies.current, NetworkPolicy):
         dlogits = np.where(rollouts.mask[..., None], token_gradients(bound, rollouts, weights), 0.0)
@@ -93,7 +93,7 @@ def group_squares(bound: Bound, rollouts: Rollouts, weights: Weights) -> Array:
     return np.bincount(cells // rows, squared, count).reshape(shape)
 
 
-def _parameter_rows(bound: Bound, rollouts: Rollouts) -> Array:
+def _parameter_rows(bound: BoundEstimator, rollouts: Rollouts) -> Array:
     """The row of parameters that each token reads."""
     language, rows = bound.task.language, bound.policies.current.rows
     states = rollouts.edges // language.vocab % language.n_states

@@ -14,10 +14,10 @@ import numpy as np
 from rl4llm.core import passes
 from rl4llm.core.arrays import Array, PerEdge, PerMove, dots, row_sums
 from rl4llm.estimators.advantages.stepwise import reward_steps
-from rl4llm.estimators.bound import Bound
+from rl4llm.estimators.bound import BoundEstimator
 from rl4llm.estimators.edges import Edges
 from rl4llm.estimators.ratios.base import Ratio, Tokens
-from rl4llm.exact.response.base import Responses, Setting
+from rl4llm.exact.response.base import Responses, TaskPolicies
 from rl4llm.exact.response.paths import Ahead, Behind, Path, edge_moment, reply_changes, reply_covariance
 from rl4llm.exact.response.shared import across_positions, check_shared
 from rl4llm.exact.results import Multiple, Unfactored
@@ -69,7 +69,7 @@ _ONE = np.ones((1, 1, 1))
 class Graph(Responses[Terms]):
     """A case is an (ending, outcome) pair."""
 
-    def __init__(self, setting: Setting, bound: Bound, by_position: bool = False) -> None:
+    def __init__(self, setting: TaskPolicies, bound: BoundEstimator, by_position: bool = False) -> None:
         super().__init__(setting, bound, by_position)
         self.language, self.current, self.sampler = (
             self.task.language,

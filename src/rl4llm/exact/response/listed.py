@@ -6,9 +6,9 @@ import numpy as np
 
 from rl4llm.core.arrays import Array, PerEdge, divide, dots
 from rl4llm.core.rollouts import listing
-from rl4llm.estimators.bound import Bound
+from rl4llm.estimators.bound import BoundEstimator
 from rl4llm.estimators.edges import IMPOSSIBLE
-from rl4llm.exact.response.base import Responses, Setting
+from rl4llm.exact.response.base import Responses, TaskPolicies
 from rl4llm.exact.response.geometry import Weights, response_inner, summed_gradient
 from rl4llm.exact.results import TooMany
 
@@ -18,7 +18,7 @@ MAX_ENTRIES = 16_000_000
 class Listed(Responses[Weights]):
     """A case is a (response, outcome) pair."""
 
-    def __init__(self, setting: Setting, bound: Bound, by_position: bool = False) -> None:
+    def __init__(self, setting: TaskPolicies, bound: BoundEstimator, by_position: bool = False) -> None:
         super().__init__(setting, bound, by_position)
         language = self.task.language
         cases = language.n_responses * self.task.outcomes.shape[-1]

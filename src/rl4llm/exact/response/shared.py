@@ -18,7 +18,7 @@ import numpy as np
 from rl4llm.core import passes
 from rl4llm.core.arrays import Array, PerEdge, PerEnding, dots, row_sums
 from rl4llm.core.network import NetworkPolicy
-from rl4llm.exact.response.base import Setting
+from rl4llm.exact.response.base import TaskPolicies
 from rl4llm.exact.response.paths import Path, edge_moment
 from rl4llm.exact.results import Unfactored
 
@@ -32,7 +32,7 @@ MAX_OPERATIONS, MAX_CARRIED = 20_000_000_000, 20_000_000
 _known: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
-def check_shared(setting: Setting) -> None:
+def check_shared(setting: TaskPolicies) -> None:
     """Refuse parameters that positions share in a way that the passes cannot follow."""
     language, current = setting.task.language, setting.policies.current
     if isinstance(current, NetworkPolicy):
@@ -54,7 +54,7 @@ def across_positions(graph: "Graph", left: "Term", right: "Term", weights: Array
     return (onward + (onward if left is right else _in_order(graph, right, left, final)))[:, None]
 
 
-def _energy(setting: Setting) -> PerEnding:
+def _energy(setting: TaskPolicies) -> PerEnding:
     """On policy, E[Σ_{t ≠ t′} ⟨s_t, s_t′⟩·1(ending)]."""
     from rl4llm.core.revisits import along_scores, earlier_gradients
 

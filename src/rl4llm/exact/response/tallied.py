@@ -8,8 +8,8 @@ from rl4llm.core import passes
 from rl4llm.core.arrays import Array, PerEdge
 from rl4llm.core.policy import Policies
 from rl4llm.core.tally import tallied
-from rl4llm.estimators.bound import Bound
-from rl4llm.exact.response.base import Setting
+from rl4llm.estimators.bound import BoundEstimator
+from rl4llm.exact.response.base import TaskPolicies
 from rl4llm.exact.response.graph import Graph, Terms
 from rl4llm.exact.response.shared import check_shared
 from rl4llm.exact.results import TooMany
@@ -18,7 +18,7 @@ from rl4llm.exact.results import TooMany
 class Tallied(Graph):
     """An ending then fixes the total, so the routes that sort responses by reward apply at any length."""
 
-    def __init__(self, setting: Setting, bound: Bound, by_position: bool = False) -> None:
+    def __init__(self, setting: TaskPolicies, bound: BoundEstimator, by_position: bool = False) -> None:
         task, estimator = bound.task, bound.estimator
         wanted = (
             task.edge_rewards is not None
@@ -32,9 +32,9 @@ class Tallied(Graph):
         if (key := (Tallied, task)) not in setting.sorted:
             spread = {policy: tally.policy(policy) for policy in set(vars(bound.policies).values())}
             policies = Policies(**{role: spread[policy] for role, policy in vars(bound.policies).items()})
-            setting.sorted[key] = Setting(tally.task, policies, budget=setting.budget)
+            setting.sorted[key] = TaskPolicies(tally.task, policies, budget=setting.budget)
         inner, self.origins, self._states = setting.sorted[key], tally.origins, task.language.n_states
-        moved = Bound(estimator, inner.task, inner.policies)
+        moved = BoundEstimator(estimator, inner.task, inner.policies)
         vars(moved)["values"] = None if bound.values is None else bound.values.take(tally.origins, axis=1)
         super().__init__(inner, moved, by_position)
 

@@ -1,0 +1,1 @@
+"""Users' code: loading it, calling it, and noticing what it depends on."""
