@@ -18,7 +18,7 @@ _ORDER = (
 _FOUND = {module.name.replace("_", "-") for module in pkgutil.iter_modules([str(Path(__file__).parent)])}
 # These download a model and take minutes, so `all` leaves them out.
 ON_REQUEST = ("carry-over",)
-NAMES = (*_ORDER, *sorted(_FOUND - {*_ORDER, *ON_REQUEST, "catalogue", "kit", "output"}))
+NAMES = (*_ORDER, *sorted(_FOUND - {*_ORDER, *ON_REQUEST, "catalogue", "common", "output"}))
 _ALIASES = {"over-optimization": "over-optimisation", "pass@k": "pass-at-k"}
 
 

@@ -1,1 +1,1 @@
-"""Tables, figures, JSON and pages, drawn from results."""
+"""Any result as terminal text, HTML, Markdown, LaTeX, data and figures. Nothing here knows a feature."""

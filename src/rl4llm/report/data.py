@@ -47,9 +47,9 @@ def _cell(value: Any) -> Any:
     return f"'{value}" if isinstance(value, str) and value.lstrip(" ").startswith(_FORMULA_STARTS) else value
 
 
-def write_csv(path: Path, rows: Iterable[Mapping[str, Any]]) -> Path:
+def write_csv(path: Path, rows: Iterable[Mapping[str, Any]], version: int = FORMAT) -> Path:
     """One line per row, with a `format` column first and an empty cell for None."""
-    flat = [flatten(plain({"format": FORMAT, **row})) for row in rows]
+    flat = [flatten(plain({"format": version, **row})) for row in rows]
     columns = list(dict.fromkeys(key for row in flat for key in row))
     text = io.StringIO()
     writer = csv.writer(text)

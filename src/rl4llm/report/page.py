@@ -7,7 +7,8 @@ import jinja2
 
 from rl4llm.plumbing.disk import write_text
 from rl4llm.report.data import FORMAT
-from rl4llm.report.terminal import pieces, printable_lines
+from rl4llm.report.document import printable_lines
+from rl4llm.report.terminal import pieces
 
 # How many characters of a table fit across a page 1,280 pixels wide, and what a cell's padding takes.
 _WIDTH, _PADDING = 130, 3

@@ -2,6 +2,7 @@
 
 import io
 import re
+import textwrap
 import warnings
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -10,12 +11,14 @@ from pathlib import Path
 from typing import Any
 
 import matplotlib
+import numpy as np
+from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
 from matplotlib.text import Text
 
 from rl4llm.plumbing.disk import replacing
-from rl4llm.report.terminal import printable, printable_lines
+from rl4llm.report.document import printable, printable_lines
 from rl4llm.report.ticks import ensure_ticks
 
 # The Okabe–Ito colours and Paul Tol's muted ones, both made for colour-blind readers.
@@ -24,6 +27,9 @@ PALETTE = (
     "#44AA99", "#117733", "#AA4499", "#CC6677", "#777777",
 )  # fmt: skip
 MARKERS = "osD^vP<X>*hp"
+_DISTINCT = 0.6
+# In inches, in a legend: a wide character, the line and gaps beside a label, and a row.
+_CHARACTER, _HANDLE, _LINE = 0.075, 0.7, 0.19
 _ORDER = (
     "reinforce", "value-baseline", "optimal-baseline", "group-mean", "rloo", "grpo", "dr-grpo", "dapo",
     "maxrl", "reward-to-go", "state-value-baseline", "gae", "exact-advantage", "state-optimal-baseline",
@@ -61,18 +67,62 @@ def colour(method: str) -> str:
     return "#000000" if method == "exact" else PALETTE[_slot(method) % len(PALETTE)]
 
 
+def _distance(first: str, second: str) -> float:
+    """How unlike two colours look, from 0 to 3. The eye is keenest for green."""
+    return float(np.sqrt(np.dot((2, 4, 3), np.subtract(to_rgb(first), to_rgb(second)) ** 2)))
+
+
 def looks(methods: Iterable[str]) -> dict[str, dict[str, Any]]:
-    """Line properties for the methods of one figure. Those that share a colour differ in dash and marker."""
+    """Line properties for the methods of one figure, such that any two can be told apart.
+
+    A method keeps its own colour unless an earlier one looks like it, and then takes the most distinct one
+    that is left. Once the palette runs out, those that look alike differ in dash and marker.
+    """
     result: dict[str, dict[str, Any]] = {}
-    for method in dict.fromkeys(methods):
-        twins = sum(look["color"] == colour(method) for look in result.values())
+
+    def room(shade: str) -> float:
+        return min((_distance(shade, look["color"]) for look in result.values()), default=3)
+
+    names = list(dict.fromkeys(methods))
+    own = [colour(method) for method in names]
+    # Those that are first with their colour choose first.
+    for method in sorted(names, key=lambda name: own.index(colour(name)) != names.index(name)):
+        shade = colour(method)
+        if room(shade) < _DISTINCT and room(farthest := max(PALETTE, key=room)) > room(shade):
+            shade = farthest
+        alike = [look for look in result.values() if _distance(shade, look["color"]) < _DISTINCT]
+        markers = sorted(np.roll(list(MARKERS), -_slot(method)), key=_uses(result, "marker"))
+        dashes = sorted(("-", "--", ":", "-."), key=[look["linestyle"] for look in alike].count)
         result[method] = {
-            "color": colour(method),
-            "linestyle": ("-", "--", ":", "-.")[twins % 4],
-            "marker": MARKERS[(_slot(method) + twins) % len(MARKERS)],
+            "color": shade,
+            "linestyle": dashes[0],
+            "marker": str(markers[0]),
             "label": literal(method),
         }
-    return result
+    return {method: result[method] for method in names}
+
+
+def _uses(looks: dict[str, dict[str, Any]], name: str) -> Callable[[str], int]:
+    return [look[name] for look in looks.values()].count
+
+
+def legend_below(figure: Figure) -> None:
+    """One legend for all the axes, under them, in as many columns as fit. The figure grows to hold it."""
+    entries = {
+        label: handle
+        for axes in figure.axes
+        for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
+    }
+    if not entries:
+        return
+    width, height = figure.get_size_inches()
+    characters = int((width - _HANDLE) / _CHARACTER)
+    labels = [textwrap.fill(label, characters) for label in entries]
+    longest = max(len(line) for label in labels for line in label.splitlines() or [""])
+    columns = min(max(int(width / (longest * _CHARACTER + _HANDLE)), 1), len(labels))
+    lines = -(-sum(label.count("\n") + 1 for label in labels) // columns)
+    figure.set_size_inches(width, height + _LINE * lines)
+    figure.legend(entries.values(), labels, loc="outside lower center", ncols=columns)
 
 
 def literal(text: str) -> str:
@@ -142,3 +192,13 @@ def inline_svg(figure: Figure) -> str:
     return re.sub(
         r"<metadata>.*?</metadata>", "", text.getvalue()[text.getvalue().index("<svg") :], flags=re.S
     )
+
+
+def text_figure(text: str) -> Figure:
+    """A picture of some text, for a result that has no figure of its own."""
+    lines = [piece for line in text.splitlines() for piece in textwrap.wrap(line, 150) or [""]]
+    lines = lines if len(lines) <= 300 else [*lines[:300], f"... and {len(lines) - 300:,} more lines"]
+    with canvas(size=(0.4 + 0.068 * max(map(len, lines)), 0.4 + 0.145 * len(lines))) as (figure, axes):
+        axes.axis("off")
+        axes.text(0, 1, "\n".join(lines), family="monospace", size=8, va="top", parse_math=False)
+    return figure

@@ -1,12 +1,10 @@
-"""Tables and sentences for a terminal. All text is literal, and plain when the output is not a terminal."""
+"""A document in a terminal. All text is literal, and plain when the output is not a terminal."""
 
 import io
 import os
 import shutil
 import sys
-import unicodedata
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from rich import box
@@ -15,38 +13,30 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
+from rl4llm.report.document import (
+    Block,
+    Bullets,
+    Code,
+    Document,
+    Heading,
+    Paragraph,
+    Table,
+    figure,  # noqa: F401
+    printable,
+    printable_lines,
+)
+
 PIPED_WIDTH = 110
 # Between columns; and the longest word that is never folded.
 _GAP, _WORD = 2, 24
-
-
-@dataclass(frozen=True)
-class Table:
-    """Formatted cells, for the terminal or a page. The columns in `text_columns` align left."""
-
-    header: Sequence[str]
-    rows: Sequence[Sequence[str]]
-    text_columns: Sequence[int] = (0,)
-
-
-def figure(value: float | None, error: float | None = None, digits: int = 3) -> str:
-    """A number to a few significant digits, with its standard error if it was sampled; a dash for None."""
-    if value is None:
-        return "-"
-    text = f"{value:#.{digits}g}".replace(".e", "e").rstrip(".") if value else "0"
-    return text if error is None else f"{text}±{error:.1g}"
-
-
-def printable(text: str) -> str:
-    """One line without control characters, which a terminal would obey and an SVG file cannot hold."""
-    if text.isprintable():
-        return text
-    spaced = text.replace("\n", " ").replace("\t", " ")
-    return "".join(character for character in spaced if unicodedata.category(character)[0] != "C")
-
-
-def printable_lines(text: str) -> str:
-    return "\n".join(map(printable, text.split("\n")))
+_STYLES = {
+    "": "",
+    "quiet": "dim",
+    "strong": "bold",
+    "good": "bold green",
+    "warn": "bold yellow",
+    "bad": "bold red",
+}
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -96,12 +86,12 @@ def pieces(table: Table, width: int, gap: int = _GAP) -> list[Table]:
     ]
 
 
-def _fitted(table: Table, width: int) -> list[int]:
+def column_widths(table: Table, width: int, gap: int = _GAP) -> list[int]:
     """Each column's width: the least, and what room is left goes to the cells first, then to the titles."""
     widths = _least_widths(table)
     cells = [max((cell_len(row[index]) for row in table.rows), default=0) for index in range(len(widths))]
     for wanted in (cells, list(map(cell_len, table.header))):
-        while sum(widths) + _GAP * (len(widths) - 1) < width:
+        while sum(widths) + gap * (len(widths) - 1) < width:
             if not (short := [index for index, own in enumerate(widths) if own < wanted[index]]):
                 break
             widths[min(short, key=widths.__getitem__)] += 1
@@ -119,7 +109,7 @@ def as_text(table: Table, styled: bool = False) -> str:
     out = Console(file=(text := io.StringIO()), width=10_000, force_terminal=styled, force_jupyter=False)
     for piece in pieces(clean, width):
         drawn = RichTable(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, 0, 0, 1))
-        for index, (title, own) in enumerate(zip(piece.header, _fitted(piece, width), strict=True)):
+        for index, (title, own) in enumerate(zip(piece.header, column_widths(piece, width), strict=True)):
             side: Any = "left" if index in piece.text_columns else "right"
             drawn.add_column(Text(title), justify=side, overflow="fold", width=own)
         for row in piece.rows:
@@ -136,3 +126,48 @@ def show(table: Table) -> None:
 def bullets(lines: Iterable[str]) -> None:
     for line in lines:
         say(f"- {line}")
+
+
+def _parts(document: Document) -> Iterator[Table | Code | Paragraph]:
+    """What a terminal shows, with an empty paragraph wherever blocks are set apart."""
+    last: Block = Paragraph(document.title, "strong")
+    yield Paragraph(document.title, "strong")
+    for block in document.blocks:
+        shown: list[Table | Code | Paragraph] = []
+        match block:
+            case Heading(text):
+                shown = [Paragraph(text, "strong")]
+            case Bullets(items):
+                shown = [Paragraph(f"- {item}") for item in items]
+            case Paragraph() | Table() | Code():
+                shown = [block]
+        if shown:
+            yield from shown if _follows_closely(last, block) else [Paragraph(""), *shown]
+            last = block
+
+
+def _follows_closely(last: Block, block: Block) -> bool:
+    """Sentences follow each other line by line, until one stands out or the small print ends."""
+    if isinstance(last, Paragraph) and isinstance(block, Paragraph):
+        return block.tone == "quiet" or (block.tone == "" and last.tone != "quiet")
+    return isinstance(last, Heading) and not isinstance(block, Heading)
+
+
+def _plain(part: Table | Code | Paragraph) -> str:
+    return as_text(part) if isinstance(part, Table) else printable_lines(part.text)
+
+
+def to_text(document: Document) -> str:
+    """The document without its figures and details, as plain text."""
+    return "\n".join(map(_plain, _parts(document)))
+
+
+def print_document(document: Document) -> None:
+    """Print what `to_text` gives, in colour and wrapped if the output is a terminal."""
+    for part in _parts(document):
+        if isinstance(part, Paragraph):
+            say(part.text, _STYLES[part.tone])
+        elif isinstance(part, Table):
+            show(part)
+        else:
+            print(_plain(part))
