@@ -1,10 +1,12 @@
 """Reading text as people save it, and writing so that a failure loses nothing."""
 
+import json
 import os
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TextIO
 
 from rl4llm.errors import UsageError
 
@@ -12,17 +14,33 @@ _FIGURES = (".png", ".svg", ".pdf", ".eps", ".jpg", ".jpeg", ".tif", ".tiff", ".
 
 
 def read_text(path: Path) -> str:
-    """A text file in UTF-8, in UTF-16 with a byte-order mark, or in Windows-1252, with newlines as \\n."""
-    from bs4 import UnicodeDammit
+    """A file that a person may have saved, with newlines as \\n.
 
+    Args:
+        path: Text in UTF-8, in UTF-16 with a byte-order mark, or in Windows-1252.
+    """
+    from ftfy import guess_bytes
+
+    unreadable = UsageError(f"{path} is not readable as text: save it as UTF-8")
     try:
-        data = path.read_bytes()
+        text, _ = guess_bytes(path.read_bytes())
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}. Check the path") from error
-    text = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"]).unicode_markup if data else ""
-    if text is None or "\0" in text:
-        raise UsageError(f"{path} is not readable as text: save it as UTF-8")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeError:
+        raise unreadable from None
+    if "\0" in text:
+        raise unreadable
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def open_log(path: Path) -> TextIO:
+    """A file that a program wrote, line by line: it may be too large to hold, and cut off anywhere.
+
+    Args:
+        path: Text in any of Unicode's encodings. A carriage return ends a line too.
+    """
+    with path.open("rb") as file:
+        return path.open(encoding=json.detect_encoding(file.read(4)), errors="replace")
 
 
 def names_a_figure(path: Path) -> bool:
