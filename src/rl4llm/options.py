@@ -1,39 +1,49 @@
 """The options of `compare`, `fixed-point` and `train`, each declared once.
 
-The command line makes its flags from this table, a grid its keys, and the Python functions their checks.
-A default is that of the function's own parameter.
+From this one table the command line makes its flags, a grid its keys, and the Python functions their
+keywords, with the same help for all three. A default is that of the function's own parameter.
 """
 
 import functools
 import inspect
 import math
+import re
+import textwrap
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar
 
-from rl4llm.errors import unknown
+from rl4llm.errors import UsageError, unknown
 from rl4llm.plumbing import values
+from rl4llm.plumbing.spelling import parse_settings
 from rl4llm.plumbing.values import Reader, integer, real
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 COMMANDS = ("compare", "train", "fixed-point")
-TASK, LOSS, SAMPLER, TRAINING, OUTPUT = "Task", "Loss", "Off policy", "Training", "Output"
+TASK, LOSS, SAMPLER, TRAINING, OUTPUT = "Task", "Loss", "Sampling", "Training", "Output"
+DRAWS = ("independent", "stratified", "lattice")
 MAX_GROUP, MAX_STEPS, MAX_EPOCHS, MAX_RECORDS, MAX_LAG = 4096, 10_000_000, 1000, 10_000, 10_000
 _COMPARE, _TRAIN, _SAMPLING = ("compare",), ("train",), ("compare", "train")
+# Flags that say what to do with a result, and what Python does in their place.
+_ON_THE_RESULT = {"json": "call .to_dict() on the result", "out": "call .save(path) on the result"}
 
 
 @dataclass(frozen=True)
 class Option:
-    """`name` is the grid's key; the flag has dashes in its place.
+    """One option. `name` is the Python keyword and the grid's key; the flag has dashes in its place.
 
     Attributes:
         group: its heading in the help. The options of `TASK` go to `make_task`.
         kind: the type of the flag's value.
         read: checks a value as people type it, and gives it in a form that JSON can hold.
+        about: its help.
+        commands: those that take it.
         ranges: a grid may write its values as "1..20" or "2,8,64".
-        keyword, to_python: the parameter in Python and its value, where they are not the same as here.
+        several: the commands that take a list of values, and give rows for each.
+        alias: a shorter name.
+        keyword, to_python: the parameter that receives it and its value there, where these differ.
     """
 
     name: str
@@ -43,12 +53,26 @@ class Option:
     about: str
     commands: tuple[str, ...] = COMMANDS
     ranges: bool = False
+    several: tuple[str, ...] = ()
+    alias: str | None = None
     keyword: str | None = None
     to_python: Callable[[Any], Any] = lambda value: value
 
     @property
     def flag(self) -> str:
         return "--" + self.name.replace("_", "-")
+
+    def help(self, command: str) -> str:
+        """What this command's help says of it."""
+        return self.about + " Several, as in 2,8,32, give rows for each." * (command in self.several)
+
+    def value(self, given: Any, command: str) -> Any:
+        """What a flag's text or a Python value means to this command's function."""
+        if command in self.several:
+            return list(
+                dict.fromkeys(self.read(self.flag, each) for each in values.several(self.flag, given))
+            )
+        return self.to_python(self.read(self.flag, given))
 
 
 def _numbers(text: str) -> list[int]:
@@ -75,7 +99,14 @@ _TABLE = (
         "transformer: the policy is a small network fitted to the reference, in place of a table.",
     ),
     Option("network_seed", TASK, int, integer(0), "The seed of its fit; 0 unless given.", ranges=True),
-    Option("group_size", None, int, integer(1, MAX_GROUP), "Responses per prompt.", ranges=True),
+    Option(
+        "group_size", None, int, integer(1, MAX_GROUP), "Responses per prompt.", ranges=True, several=_COMPARE
+    ),
+    Option(
+        "draw", SAMPLER, str, values.choice("draw", DRAWS),
+        "How a group is drawn: independent, or stratified or lattice, which spread its responses evenly over "
+        "the policy's distribution.", _SAMPLING,
+    ),
     Option(
         "kl", LOSS, str, values.name_or_none,
         "A KL term from `rl4llm list`, such as k1-reward or k3-loss. --kl none leaves it out.",
@@ -96,8 +127,22 @@ _TABLE = (
         'A weight between the old policy and the sampler, such as "truncated(cap=2)" or file.py:function.',
     ),
     Option(
+        "aggregation", LOSS, str, values.spelling,
+        "How the tokens' losses are averaged, in place of the estimator's own way: from `rl4llm list`.",
+    ),
+    Option("dynamic", LOSS, bool, values.switch, "Drop each group whose rewards tie, and draw it again."),
+    Option(
+        "mask_truncated", LOSS, bool, values.switch,
+        "Give no weight to responses that reach the length limit, as TRL's mask_truncated_completions does.",
+    ),
+    Option(
+        "control", LOSS, str, values.spelling,
+        "Subtract a baseline that is read from the group's other responses, which changes no mean: best, "
+        "learned, or a table such as [0.1,0.2].",
+    ),
+    Option(
         "groups_per_batch", LOSS, str, values.batch_groups,
-        "How many groups share a batch's normalisers, or inf for the large-batch limit.",
+        "How many groups share a batch's normalisers. Unless given, inf: the limit of a large batch.",
         ranges=True, to_python=lambda count: math.inf if count == "inf" else count,
     ),
     Option(
@@ -107,14 +152,15 @@ _TABLE = (
     Option(
         "staleness", SAMPLER, int, integer(0),
         "Sample from the --at policy, and take the loss this many updates later.", _COMPARE, ranges=True,
+        several=_COMPARE,
     ),
     Option(
         "lag", SAMPLER, int, integer(0, MAX_LAG), "Samples come from the policy of this many steps ago.",
         _TRAIN, ranges=True,
     ),
     Option(
-        "temperature", SAMPLER, float, real(1e-3, 1e3), "The sampler's; the loss scores tokens at 1.",
-        _SAMPLING,
+        "temperature", SAMPLER, float, real(1e-3, 1e3),
+        "The sampler's temperature. The loss scores tokens at 1.", _SAMPLING,
     ),
     Option(
         "top_k", SAMPLER, int, integer(1), "The sampler keeps only this many tokens.", _SAMPLING, ranges=True
@@ -139,7 +185,7 @@ _TABLE = (
     ),
     Option(
         "learning_rate", TRAINING, float, real(0, 1e3, above=True),
-        "Adam's, at the first step: 0.05 unless given, and 0.002 for a network.", _TRAIN,
+        "Adam's, at the first step: 0.05 unless given, and 0.002 for a network.", _TRAIN, alias="lr",
     ),
     Option(
         "decay", TRAINING, str, values.choice("decay", ("linear", "cosine", "none")),
@@ -159,8 +205,8 @@ _TABLE = (
         _TRAIN, keyword="variance", to_python=lambda skipped: not skipped,
     ),
     Option(
-        "seed", None, int, integer(0, math.inf), "Of anything sampled. In training, that of the first run.",
-        _SAMPLING, ranges=True,
+        "seed", None, int, integer(0, math.inf),
+        "The seed of anything sampled. In training, that of the first run.", _SAMPLING, ranges=True,
     ),
 )  # fmt: skip
 OPTIONS = {option.name: option for option in _TABLE}
@@ -179,6 +225,95 @@ def arguments(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]
         option = OPTIONS[name]
         (task if option.group == TASK else call)[option.keyword or name] = option.to_python(value)
     return task, call
+
+
+def takes_options(
+    command: str, make_task: Callable[..., Any], also: Iterable[str] = ()
+) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """Make the Python function behind a command take every option of that command, as the command does.
+
+    The function gets its `task` already built, with the task's options such as `length` applied. Text is read
+    as a flag's is, so "inf" and "2,8" work; any other value, such as a policy or a ratio rule, is handed on
+    as it is. Its signature lists every option, and its docstring's `Args:` gains those that it leaves out.
+
+    Args:
+        command: one of `COMMANDS`.
+        make_task: builds the task from the `task` argument and the task's options.
+        also: further keywords for the function's `**` parameter.
+    """
+    own = {name: each for name, each in OPTIONS.items() if command in each.commands and name != "task"}
+    aliases = {each.alias: name for name, each in own.items() if each.alias} | {"set": "settings"}
+
+    def decorate(function: Callable[P, T]) -> Callable[P, T]:
+        signature = inspect.signature(function)
+        named = {
+            name: each for name, each in signature.parameters.items() if each.kind is not each.VAR_KEYWORD
+        }
+        known = [*dict.fromkeys([*named, *own, *also])]
+
+        @functools.wraps(function)
+        def reading(*args: P.args, **kwargs: P.kwargs) -> T:
+            given = signature.bind_partial(*args).arguments
+            for written, value in kwargs.items():
+                if (name := aliases.get(written, written)) not in known:
+                    raise unknown(f"option of {function.__name__},", name, known, _belongs(name))
+                if name in given:
+                    raise UsageError(f"{function.__name__} was given {name} twice: keep one")
+                given[name] = value
+            task, call = _sorted(given, own, command)
+            call["task"] = make_task(_or(call.get("task"), named["task"].default), **task)
+            return function(**call)  # type: ignore[call-arg]
+
+        added = [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None)
+            for name in known
+            if name not in named
+        ]
+        reading.__signature__ = signature.replace(parameters=[*named.values(), *added])  # type: ignore[attr-defined]
+        reading.__doc__ = _with_help(inspect.getdoc(function) or "", own, command)
+        return reading
+
+    return decorate
+
+
+def _or(value: Any, default: Any) -> Any:
+    return default if value is None else value
+
+
+def _sorted(
+    given: Mapping[str, Any], options: Mapping[str, Option], command: str
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Python's arguments, as those of `make_task` and those of the function. None keeps a default."""
+    task: dict[str, Any] = {}
+    call: dict[str, Any] = {}
+    for name, value in given.items():
+        if name == "settings" and not isinstance(value, Mapping | None):
+            call[name] = parse_settings(map(str, values.listed(value)))
+        elif (option := options.get(name)) is None:
+            call[name] = value
+        elif value is None:
+            # In `fixed_point`, no KL term is not the same as the default one.
+            call |= {name: None} if name == "kl" else {}
+        elif option.group == TASK:
+            task[option.keyword or name] = option.value(value, command)
+        elif isinstance(value, str) or option.keyword or command in option.several:
+            call[option.keyword or name] = option.value(value, command)
+        else:
+            call[name] = value
+    return task, call
+
+
+def _with_help(docstring: str, options: Mapping[str, Option], command: str) -> str:
+    """With an entry at the end of `Args:` for each option that has none, and none for a `**` parameter."""
+    found = re.search(r"^Args:\n((?: .*\n?)+)", docstring, re.MULTILINE)
+    assert found, "the docstring needs an Args section"
+    entries = re.sub(r"^    \*\*.*\n(?:     .*\n)*", "", found[1].rstrip("\n") + "\n", flags=re.MULTILINE)
+    described = re.findall(r"\w+", " ".join(re.findall(r"^    (\w[\w, ]*):", entries, re.MULTILINE)))
+    for name, option in options.items():
+        if name not in described:
+            entry = f"{name}: {option.help(command)}"
+            entries += textwrap.fill(entry, 100, initial_indent=" " * 4, subsequent_indent=" " * 8) + "\n"
+    return docstring[: found.start(1)] + entries + docstring[found.end(1) :]
 
 
 def known_keywords(also: Iterable[str] = ()) -> Callable[[Callable[P, T]], Callable[P, T]]:
@@ -200,8 +335,7 @@ def known_keywords(also: Iterable[str] = ()) -> Callable[[Callable[P, T]], Calla
 
 
 def _belongs(name: str) -> str:
-    if (option := OPTIONS.get(name)) is None:
-        return ""
-    if option.group == TASK:
-        return f"It describes the task: pass rl4llm.make_task(..., {option.keyword or name}=...)."
-    return f"In Python it is {option.keyword}." if option.keyword else ""
+    """Where a keyword that this function does not take belongs, if anywhere."""
+    if name in _ON_THE_RESULT:
+        return f"In Python, {_ON_THE_RESULT[name]}."
+    return f"It is an option of {' and '.join(OPTIONS[name].commands)}." if name in OPTIONS else ""

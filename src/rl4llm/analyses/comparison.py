@@ -26,7 +26,7 @@ from rl4llm.exact.response.base import TaskPolicies
 from rl4llm.exact.results import NoRoute
 from rl4llm.exact.truth import Truth
 from rl4llm.metrics import expected_reward
-from rl4llm.options import known_keywords
+from rl4llm.options import takes_options
 from rl4llm.plumbing.progress import working
 from rl4llm.tasks.catalogue import make_task
 
@@ -75,7 +75,7 @@ class Comparison:
         return comparison_figure(self)
 
 
-@known_keywords(PIECES)
+@takes_options("compare", make_task, PIECES)
 def compare(
     estimators: EstimatorLike | Iterable[EstimatorLike] = (),
     task: str | Task = "default",
@@ -105,7 +105,7 @@ def compare(
         samples: also measure by drawing this many groups per prompt.
         by_position: add `positions` to the rows of each estimator that has an exact route.
         settings: options for the estimators or functions that have them, as `--set` passes.
-        pieces: options for every estimator, as `rl4llm.estimator` takes them: kl, beta, ratio and so on.
+        **pieces: options for every estimator, as `rl4llm.estimator` takes them: kl, beta, ratio and so on.
     """
     sizes = list(dict.fromkeys(np.ravel(np.asarray(group_size, dtype=object)).tolist()))
     chosen, cells, left_out = _plan(estimators, sizes, settings, pieces)
@@ -118,7 +118,9 @@ def compare(
         "sampler_noise": sampler_noise,
         "sampler_seed": sampler_seed,
     }
-    policies = stale_policies(task, policy_at(task, at), updates=staleness, **sampling)  # type: ignore[arg-type]
+    policies = stale_policies(
+        task, policy_at(task, at), updates=(staleness := np.ravel(staleness).item(0)), **sampling
+    )  # type: ignore[arg-type]
     setting = TaskPolicies(task, policies)
     _check_meaning(pieces, policies)
     for estimator, size in cells if samples is not None else ():

@@ -17,7 +17,7 @@ from rl4llm.errors import UsageError
 from rl4llm.estimators import resolver
 from rl4llm.estimators.resolver import PIECES, EstimatorLike
 from rl4llm.exact.results import NoRoute
-from rl4llm.options import known_keywords
+from rl4llm.options import takes_options
 from rl4llm.tasks.catalogue import make_task
 
 _LOG_BETAS = (np.log(SMALLEST_BETA) + 1e-9, np.log(1e9))
@@ -96,7 +96,7 @@ class FixedPoints:
         return points[:, 0] @ task.prompt_weights, points[:, 1] @ task.prompt_weights
 
 
-@known_keywords(PIECES)
+@takes_options("fixed-point", make_task, PIECES)
 def fixed_point(
     estimators: EstimatorLike | Iterable[EstimatorLike],
     task: str | Task = "default",
@@ -110,7 +110,10 @@ def fixed_point(
     """The limit of each estimator's expected update from the reference, with any other roots that are found.
 
     Unless `kl` or `beta` is given, an estimator keeps its own KL term, and one without gets k1-reward at
-    β = 0.5. A torch loss gets none, and is measured against that β. The other arguments are `compare`'s.
+    β = 0.5. A torch loss gets none, and is measured against that β.
+
+    Args:
+        estimators: as `compare` takes them.
     """
     specs = resolver.as_list(estimators)
     if not specs:

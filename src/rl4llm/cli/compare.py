@@ -13,7 +13,6 @@ from rl4llm.cli.options import (
     Json,
     announce,
     users_output_aside,
-    whole_numbers,
     with_options,
 )
 from rl4llm.plumbing.disk import names_a_figure, output_place
@@ -25,7 +24,6 @@ SWITCH = Parameter(group=OUTPUT, show_default=False)
 @with_options("compare", comparison.compare)
 def compare(
     *estimators: str,
-    group_size: Annotated[str, Parameter(allow_leading_hyphen=True)] = "8",
     per_prompt: Annotated[bool, SWITCH] = False,
     by_position: Annotated[bool, SWITCH] = False,
     json: Json = False,
@@ -38,14 +36,13 @@ def compare(
     Args:
         estimators: Names from `rl4llm list`, with options as in "gae(lam=0.9)"; file.py:function for your
             own; all for the catalogue. The nine basic ones by default.
-        group_size: Responses per prompt: one size, or several as in 2,8,64.
         per_prompt: Print every figure for every prompt.
         by_position: Add signal and variance by token position.
     """
-    place, sizes = out and output_place(out), whole_numbers("--group-size", group_size)
+    place = out and output_place(out)
     given = model_keywords(model, flags)
     with users_output_aside(), working("compare"):
-        result = comparison.compare(estimators, group_size=sizes, by_position=by_position, **given)
+        result = comparison.compare(estimators, by_position=by_position, **given)
     if json:
         print(as_json(result))
     else:

@@ -36,7 +36,6 @@ _SET = Parameter(
     group=GROUPS[options.LOSS],
     json_list=False,
 )
-_ALIASES = {"learning_rate": "--lr"}
 
 
 def whole_numbers(flag: str, text: str) -> list[int]:
@@ -67,7 +66,7 @@ def with_options(name: str, function: Callable[..., Any]) -> Callable[[Command],
     def decorate(command: Command) -> Command:
         own = [each for each in inspect.signature(command).parameters.values() if each.name != "flags"]
         hints: dict[str, Any] = {
-            option.name: _hint(option, make_task if option.group == options.TASK else function)
+            option.name: _hint(option, name, make_task if option.group == options.TASK else function)
             for option in OPTIONS.values()
             if name in option.commands and option.name not in command.__annotations__
         }
@@ -83,25 +82,23 @@ def with_options(name: str, function: Callable[..., Any]) -> Callable[[Command],
     return decorate
 
 
-def _hint(option: Option, function: Callable[..., Any]) -> Any:
+def _hint(option: Option, command: str, function: Callable[..., Any]) -> Any:
     parameter = inspect.signature(function).parameters.get(option.keyword or option.name)
     default = parameter.default if parameter and option.kind is not bool else None
     flag = Parameter(
-        help=option.about if default in (None, ()) else f"{option.about} [default: {default}]",
+        help=option.help(command) + f" [default: {default}]" * (default not in (None, ())),
         group=GROUPS[option.group] if option.group else "Parameters",
-        alias=_ALIASES.get(option.name),
-        allow_leading_hyphen=option.name == "targets",
+        alias=option.alias and f"--{option.alias}",
+        allow_leading_hyphen=option.name == "targets" or command in option.several,
         show_default=False,
     )
-    return Annotated[option.kind | None, flag]
+    return Annotated[(str if command in option.several else option.kind) | None, flag]
 
 
 def keywords(flags: Mapping[str, Any]) -> dict[str, Any]:
     """What the flags mean to the command's function. It builds the task, and so may run users' code."""
-    given = {
-        name: OPTIONS[name].read(OPTIONS[name].flag, value)
-        for name, value in flags.items()
-        if value is not None and name != "set"
-    }
-    task, call = options.arguments(given)
-    return {"settings": parse_settings(flags.get("set") or []), "task": make_task(**task), **call}
+    given = {name: value for name, value in flags.items() if value is not None and name != "set"}
+    # The function reads a list's text itself.
+    lists = {name: given.pop(name) for name in list(given) if OPTIONS[name].several}
+    task, call = options.arguments({name: options.checked(name, value) for name, value in given.items()})
+    return {"settings": parse_settings(flags.get("set") or []), "task": make_task(**task), **call, **lists}

@@ -11,6 +11,7 @@ from rl4llm.usercode.loading import names_a_file
 
 # Takes the key as it was written, and one of its values.
 Reader = Callable[[str, Any], Any]
+MAX_SEVERAL = 256
 
 _RANGE = re.compile(r"([0-9]{1,18})\s*\.\.\s*([0-9]{1,18})")
 _WHOLE_NUMBERS = re.compile(r"(0|[1-9][0-9]*)(\s*,\s*(0|[1-9][0-9]*))+")
@@ -105,8 +106,9 @@ def batch_groups(key: str, value: Any) -> int | str:
 
 def prompts(key: str, value: Any) -> str:
     """One whole number per prompt, as the command line has them: 1,2,0,0."""
-    parts = value.split(",") if isinstance(value, str) and value.strip() else listed(value or [])
-    return ",".join(str(integer(0)(key, part)) for part in ([0] if value == 0 else parts))
+    if isinstance(value, str):
+        value = value.split(",") if value.strip() else []
+    return ",".join(str(integer(0)(key, part)) for part in ([] if value is None else listed(value)))
 
 
 def setting(key: str, value: Any) -> Any:
@@ -117,7 +119,22 @@ def setting(key: str, value: Any) -> Any:
 
 
 def listed(value: Any) -> Sequence[Any]:
+    """A list, a tuple, a range or an array as its values. Any other value stands for itself."""
+    value = value.tolist() if hasattr(value, "tolist") else value
     return value if isinstance(value, list | tuple | range) else [value]
+
+
+def several(key: str, value: Any) -> Sequence[Any]:
+    """The values of a flag that takes a list: one, a list, or text such as "2,8,64" or "1..8"."""
+    if not isinstance(value, str):
+        found = listed(value)
+    elif _RANGE.fullmatch(value.strip()):
+        found = spread(key, value)
+    else:
+        found = value.strip().strip("[]()").split(",")
+    if not 0 < len(found) <= MAX_SEVERAL:
+        raise UsageError(f"{key} takes from 1 to {MAX_SEVERAL} values, and was given {len(found):,}")
+    return found
 
 
 def spread(key: str, value: Any) -> Sequence[Any]:
