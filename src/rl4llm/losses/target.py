@@ -43,6 +43,33 @@ class Feature(Enum):
     OLD_VALUES = "a critic's old values"
 
 
+INPUTS = {
+    "micro-batches": "a batch is never split into micro-batches",
+    "uneven-micro-batches": "every micro-batch has as many responses as the others",
+    "several-steps": "one round of sampling feeds exactly one optimiser step",
+    "packed-rows": "responses are padded, not packed, and micro-batches are not filled by tokens",
+    "masked-rows": "no response is wholly masked, as mask_truncated_completions or a filter would do",
+    "multi-turn": "no token inside a response is masked, as a tool's output would be",
+    "non-finite": "masked slots hold ordinary numbers: no NaN, and no log-ratio that overflows",
+    "missing-rewards": "every response has a reward: none is NaN or None",
+    "near-ties": "rewards in a group are equal or at least 0.0001 apart",
+    "lone-responses": "every prompt has at least two responses",
+    "uneven-groups": "all groups have the same size",
+    "split-groups": "each group stays on one rank",
+    "stale-samples": "each batch is used for one step, by the weights that sampled it",
+    "sampler-mismatch": "the sampler's probabilities are the trainer's",
+    "truncated-sampling": "sampling uses no top-k, top-p or min-p",
+    "other-temperatures": "you sample at the temperature that the code scores at",
+    "pad-is-eos": "your pad and EOS ids differ",
+    "aligned-logits": "its logits are a model's raw output, in which position t scores token t + 1",
+    "kl-term": "the KL term stays switched off",
+}
+"""The inputs that only some training has, each with what a verdict assumes if it is not known to occur.
+
+These are the words of `--has`, `--never` and `Traits.occurs`.
+"""
+
+
 @dataclass(frozen=True)
 class Traits:
     """What a target can be shown, and what it claims about itself."""
@@ -82,6 +109,11 @@ class Traits:
     pad_id: int = 10
     why_not: Mapping[Feature, str] = field(default_factory=dict)
     """For a feature that it lacks, the reason that a skipped check gives."""
+    occurs: Mapping[str, str] = field(default_factory=dict)
+    """The `INPUTS` that its configuration or code shows to occur, each with the evidence, as in
+    `{"masked-rows": "mask_truncated_completions is on"}`. A fault on one of them fails."""
+    masks_truncated: bool = False
+    """It masks out responses that are cut off at the length limit, though no script can show that."""
 
 
 @dataclass(frozen=True)
@@ -121,6 +153,8 @@ class Description:
     keys: tuple[Key, ...] = ()
     limits: tuple[str, ...] = ()
     """Sentences on what the audit does not reach, such as a trainer's own training loop."""
+    objective: tuple[str, ...] = ()
+    """Sentences on settings that change the objective before the loss sees it, such as reward weights."""
 
 
 class CannotShow(Exception):
