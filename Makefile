@@ -5,7 +5,7 @@ CORE := tests/test_reference.py tests/test_passes.py tests/test_testbed.py tests
 	tests/estimators/test_functions.py tests/estimators/test_resolver.py tests/exact/test_closed_forms.py \
 	tests/exact/test_rounding.py tests/exact/test_positions.py tests/exact/test_extremes.py
 
-.PHONY: demo check test lint bench wheel
+.PHONY: demo check test test-all lint docs bench
 
 # The library alone: no torch.
 demo: .venv/.core
@@ -13,6 +13,12 @@ demo: .venv/.core
 
 test: .venv/.trainers
 	$(PYTEST) $(ARGS)
+
+# Adds the long matrices, old releases of the trainers, and installs from a wheel and a git URL.
+test-all: .venv/.trainers scripts/build-trl-envs.sh
+	bash scripts/build-trl-envs.sh $(BIN)/python
+	$(PYTEST) --slow $(ARGS)
+	scripts/check-install.sh $(BIN)/python
 
 check: lint
 	$(PYTEST) $(CORE)
@@ -26,8 +32,8 @@ lint: .venv/.dev
 bench: .venv/.trainers
 	$(BIN)/python -m benchmarks $(ARGS)
 
-wheel: .venv/.trainers
-	scripts/check-install.sh $(BIN)/python
+docs: .venv/.trainers
+	$(BIN)/python scripts/reference.py
 
 .venv/.core: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "rl4llm needs Python 3.11 or later: make PYTHON=python3.11")'
@@ -39,7 +45,6 @@ wheel: .venv/.trainers
 	$(BIN)/pip install --quiet -e '.[dev]'
 	touch $@
 
-.venv/.trainers: .venv/.dev scripts/install-trainers.sh scripts/build-trl-envs.sh
+.venv/.trainers: .venv/.dev scripts/install-trainers.sh
 	bash scripts/install-trainers.sh $(BIN)/python
-	bash scripts/build-trl-envs.sh $(BIN)/python
 	touch $@

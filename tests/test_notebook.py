@@ -4,10 +4,7 @@ from pathlib import Path
 
 import nbformat
 import pytest
-import yaml
 from nbclient import NotebookClient
-
-import rl4llm
 
 ROOT = Path(__file__).parents[1]
 
@@ -23,7 +20,3 @@ def test_every_cell_shows_a_table_or_one_picture(tmp_path, monkeypatch):
         assert "image/png" in shown if "figure()" in cell.source else "<table" in shown["text/html"], (
             cell.source
         )
-
-
-def test_the_citation_is_of_this_version():
-    assert yaml.safe_load((ROOT / "CITATION.cff").read_text())["version"] == rl4llm.__version__

@@ -29,7 +29,7 @@ onload = () => {
   const page = frames[0], all = selector => [...page.querySelectorAll(selector)];
   document.querySelector("output").textContent = JSON.stringify({
     text: page.body.innerText,
-    images: all("img").map(image => image.naturalWidth > 0 && image.height > 100),
+    images: all("img, figure svg").map(each => each.naturalWidth !== 0 && each.clientHeight > 100),
     overflows: frames.some(each => each.documentElement.scrollWidth > each.documentElement.clientWidth),
     links: all("a").map(link => link.getAttribute("href")),
     ids: all("[id]").map(element => element.id),
@@ -61,6 +61,7 @@ def assert_sound(seen):
     assert (seen["console"], seen["fetched"], seen["overflows"]) == ([], 0, False)
 
 
+@pytest.mark.slow
 def test_the_gallery(cli, browse, tmp_path, monkeypatch):
     monkeypatch.setattr(catalogue, "measure", data)
     folder = tmp_path / "gallery"
@@ -73,9 +74,8 @@ def test_the_gallery(cli, browse, tmp_path, monkeypatch):
     for entry in done.json["experiments"]:
         for sentence in (entry["question"], *entry["answer"], *(each["what"] for each in entry["quoted"])):
             assert sentence in seen["text"]
-    assert len(seen["links"]) == 4 * len(NAMES)
-    for link in seen["links"]:
-        assert link[1:] in seen["ids"] if link.startswith("#") else (folder / link).is_file()
+        assert [Path(path).is_file() for path in entry["files"]] == [True] * 3
+    assert [link[1:] in seen["ids"] for link in seen["links"]] == [True] * len(NAMES)
 
 
 def test_an_audit_page(cli, browse, tmp_path):

@@ -23,7 +23,7 @@ from rl4llm.tasks.model import model_task
 from rl4llm.tasks.multi_turn import multi_turn_task
 from rl4llm.toy_language import default_testbed, eos_testbed
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Estimator",

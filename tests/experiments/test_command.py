@@ -78,7 +78,7 @@ def test_one_failure_does_not_lose_the_others(cli, tmp_path, breaking, stage, ke
     others = [f"{name}.{kind}" for name in FEW[::2] for kind in ("csv", "png", "svg")]
     assert {path.name for path in (tmp_path / "out").iterdir()} == {"index.html", *others, *kept}
     page = (tmp_path / "out" / "index.html").read_text("utf-8")
-    assert page.count("<img") == 2
+    assert page.count("<figure") == 2
     assert "&lt;b&gt;oops" in page
 
 
@@ -86,5 +86,5 @@ def test_ctrl_c_keeps_what_was_done(cli, tmp_path, breaking):
     breaking("measure", KeyboardInterrupt())
     assert cli("experiment", "all", "--out", "out").status == 130
     page = (tmp_path / "out" / "index.html").read_text("utf-8")
-    assert page.count("<img") == 1
+    assert page.count("<figure") == 1
     assert "interrupted before prompt-weights, staleness" in page

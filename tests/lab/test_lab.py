@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from rl4llm.errors import UsageError
-from rl4llm.lab import BASELINES, BATCH, run_lab
+from rl4llm.lab import run_lab
+from rl4llm.lab.bandit import BASELINES, BATCH
 
 
 @pytest.fixture(scope="module")

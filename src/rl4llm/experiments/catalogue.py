@@ -18,7 +18,7 @@ _ORDER = (
 _FOUND = {module.name.replace("_", "-") for module in pkgutil.iter_modules([str(Path(__file__).parent)])}
 # These download a model and take minutes, so `all` leaves them out.
 ON_REQUEST = ("carry-over",)
-NAMES = (*_ORDER, *sorted(_FOUND - {*_ORDER, *ON_REQUEST, "catalogue", "common", "output"}))
+NAMES = (*_ORDER, *sorted(_FOUND - {*_ORDER, *ON_REQUEST, "catalogue", "common", "gallery"}))
 _ALIASES = {"over-optimization": "over-optimisation", "pass@k": "pass-at-k"}
 
 
@@ -39,5 +39,12 @@ def measure(name: str) -> Data:
 
 
 def run(name: str) -> Outcome:
-    """Run one of `NAMES`. Seeds are fixed, and nothing is written."""
+    """Run one experiment. Seeds are fixed, and nothing is written.
+
+    Args:
+        name: one of `NAMES`, or one that `rl4llm experiment` lists as not part of all.
+
+    Returns:
+        Its question, answer and data.
+    """
     return conclude(known(name), find(name), measure(name))

@@ -25,7 +25,7 @@ _PREAMBLE = r"""\documentclass{article}
 \usepackage{lmodern,textcomp,amsmath,amssymb,array,booktabs,longtable}
 \setlength{\parindent}{0pt}
 \setlength{\parskip}{1ex}
-\sloppy"""
+\raggedright"""
 # In characters: a table's width on the page, a cell's padding, and a line of code.
 _WIDTH, _PADDING, _CODE = 145, 3, 130
 # A longer table may run over several pages.

@@ -91,8 +91,8 @@ def looks(methods: Iterable[str]) -> dict[str, dict[str, Any]]:
         if room(shade) < _DISTINCT and room(farthest := max(PALETTE, key=room)) > room(shade):
             shade = farthest
         alike = [look for look in result.values() if _distance(shade, look["color"]) < _DISTINCT]
-        markers = sorted(np.roll(list(MARKERS), -_slot(method)), key=_uses(result, "marker"))
-        dashes = sorted(("-", "--", ":", "-."), key=[look["linestyle"] for look in alike].count)
+        markers = sorted(np.roll(list(MARKERS), -_slot(method)), key=_uses(alike, "marker"))
+        dashes = sorted(("-", "--", ":", "-."), key=_uses(alike, "linestyle"))
         result[method] = {
             "color": shade,
             "linestyle": dashes[0],
@@ -102,8 +102,8 @@ def looks(methods: Iterable[str]) -> dict[str, dict[str, Any]]:
     return {method: result[method] for method in names}
 
 
-def _uses(looks: dict[str, dict[str, Any]], name: str) -> Callable[[str], int]:
-    return [look[name] for look in looks.values()].count
+def _uses(looks: list[dict[str, Any]], name: str) -> Callable[[str], int]:
+    return [look[name] for look in looks].count
 
 
 def legend_below(figure: Figure) -> None:
