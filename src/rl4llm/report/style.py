@@ -91,12 +91,13 @@ def looks(methods: Iterable[str]) -> dict[str, dict[str, Any]]:
         if room(shade) < _DISTINCT and room(farthest := max(PALETTE, key=room)) > room(shade):
             shade = farthest
         alike = [look for look in result.values() if _distance(shade, look["color"]) < _DISTINCT]
-        markers = sorted(np.roll(list(MARKERS), -_slot(method)), key=_uses(alike, "marker"))
-        dashes = sorted(("-", "--", ":", "-."), key=_uses(alike, "linestyle"))
+        dash = min(("-", "--", ":", "-."), key=_uses(alike, "linestyle"))
+        nearest = [look for look in alike if look["linestyle"] == dash]
+        markers = sorted(np.roll(list(MARKERS), -_slot(method)), key=_uses(list(result.values()), "marker"))
         result[method] = {
             "color": shade,
-            "linestyle": dashes[0],
-            "marker": str(markers[0]),
+            "linestyle": dash,
+            "marker": str(min(markers, key=_uses(nearest, "marker"))),
             "label": literal(method),
         }
     return {method: result[method] for method in names}
