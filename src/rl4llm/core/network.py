@@ -5,48 +5,19 @@ parameters, so every figure follows from inner products dᵀ·J·Jᵀ·d′. Any
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
-from rl4llm.core.arrays import Array, PerEdge
+from rl4llm.core.arrays import Array, PerEdge, PerMove
 from rl4llm.core.language import Language
-from rl4llm.core.policy import Policy
+from rl4llm.core.policy import About, Policy
 from rl4llm.plumbing.progress import working
 
 # The entries of a Jacobian that are asked for at once.
 CHUNK = 8_000_000
-
-
-@dataclass(frozen=True)
-class About:
-    """What a reader needs to know of a network.
-
-    Attributes:
-        seed, fit_kl: if it was fitted, from which seed, and to what KL(reference ‖ network) over prompts.
-        learning_rate: if a model was moved to make samples stale, Adam's.
-    """
-
-    name: str
-    parameters: int
-    precision: str
-    seed: int | None = None
-    fit_kl: float | None = None
-    learning_rate: float | None = None
-
-    def to_dict(self) -> dict[str, Any]:
-        return {key: value for key, value in asdict(self).items() if value is not None}
-
-    def __str__(self) -> str:
-        parts = [f"{self.parameters:,} parameters of {self.name}, in {self.precision}"]
-        if self.fit_kl is not None:
-            parts.append(f"fitted from seed {self.seed} to a KL of {self.fit_kl:.2g} nats")
-        if self.learning_rate is not None:
-            parts.append(f"updated at learning rate {self.learning_rate:g}")
-        return ", ".join(parts)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -101,9 +72,12 @@ class NetworkPolicy(Policy, ABC):
             dlogits: each token's gradient in its state's logits, (group, member, position, token).
         """
 
-    def ascended(self, objective: Callable[[Policy], PerEdge], updates: int) -> "NetworkPolicy | None":
-        """After Adam's steps along a gradient in the logits. None if `params` itself can take them."""
-        return None
+    def shares_positions(self, language: Language) -> bool:
+        return True
+
+    def group_squares(self, states: Array, mask: Array, dlogits: Array) -> Array:
+        each = enumerate(zip(states, dlogits, strict=True))
+        return np.array([self.squares(prompt, *own) for prompt, own in each])
 
     @cached_property
     def depths(self) -> Array:
@@ -138,12 +112,6 @@ class NetworkPolicy(Policy, ABC):
         return found
 
     def inner_along(self, prompts: Array, states: Array, left: Array, right: Array) -> Array:
-        """⟨Σ_t Jᵀ·left_t, Σ_t Jᵀ·right_t⟩ of each response, as terms by position that add up to it.
-
-        Args:
-            prompts: of any shape, with `states` (..., position).
-            left, right: each token's gradient in its state's logits, (..., position, token); 0 on padding.
-        """
         total = np.zeros(states.shape)
         for later in range(states.shape[-1]):
             for earlier in range(later + 1):
@@ -154,6 +122,26 @@ class NetworkPolicy(Policy, ABC):
                         "...u,...uv,...v->...", one[..., later, :], block, other[..., earlier, :]
                     )
         return total
+
+    def added_squares(
+        self, language: Language, amounts: Sequence[PerEdge], tally: PerMove | None = None
+    ) -> list[PerEdge]:
+        prompts, states, vocab = self.probs.shape
+        # Each token's score in its state's logits, (prompt, state, token, logit).
+        scores = np.stack(
+            [self.score(np.broadcast_to(row, self.probs.shape)) for row in np.eye(vocab)], axis=2
+        )
+        places, written = np.nonzero(language.next_state >= 0), np.zeros(states, dtype=int)
+        written[language.next_state[places]] = places[2] // language.branches
+        added = np.zeros((prompts, states, vocab))
+        for position, layer in enumerate(language.layers):
+            own, later = scores[:, layer], slice(layer.stop, None)
+            added[:, layer] += np.vecdot(own @ self.overlaps[:, layer, position], own)
+            if layer.stop < states:
+                earlier = scores[:, self.paths[later, position], written[self.paths[later, position + 1]]]
+                overlap = self.overlaps[:, later, position] @ earlier[..., None]
+                added[:, later] += 2 * (scores[:, later] @ overlap)[..., 0]
+        return [each * added for each in amounts]
 
 
 def paths_of(language: Language) -> Array:

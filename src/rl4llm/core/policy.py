@@ -1,13 +1,47 @@
-"""A policy is one softmax per (prompt, state), over parameters that states and prompts may share."""
+"""A policy is one softmax per (prompt, state), over parameters that states and prompts may share.
 
-from dataclasses import dataclass, replace
+The engine forms gradients in the logits. The policy alone knows how long they are in its parameters, so every
+inner product is one of its methods.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
 from rl4llm.core.adam import LEARNING_RATE
-from rl4llm.core.arrays import LOG_ZERO, Array, PerEdge, log_softmax, row_sums
+from rl4llm.core.arrays import LOG_ZERO, Array, PerEdge, PerMove, log_softmax, row_sums
+from rl4llm.core.language import Language
+
+
+@dataclass(frozen=True)
+class About:
+    """What a reader needs to know of a network.
+
+    Attributes:
+        seed, fit_kl: if it was fitted, from which seed, and to what KL(reference ‖ network) over prompts.
+        learning_rate: if a model was moved to make samples stale, Adam's.
+    """
+
+    name: str
+    parameters: int
+    precision: str
+    seed: int | None = None
+    fit_kl: float | None = None
+    learning_rate: float | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        return {key: value for key, value in asdict(self).items() if value is not None}
+
+    def __str__(self) -> str:
+        parts = [f"{self.parameters:,} parameters of {self.name}, in {self.precision}"]
+        if self.fit_kl is not None:
+            parts.append(f"fitted from seed {self.seed} to a KL of {self.fit_kl:.2g} nats")
+        if self.learning_rate is not None:
+            parts.append(f"updated at learning rate {self.learning_rate:g}")
+        return ", ".join(parts)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -44,7 +78,32 @@ class Policy:
         return f"Policy(params of shape {self.params.shape})"
 
     def with_params(self, params: Array) -> "Policy":
+        """A policy of the same kind with other parameters.
+
+        Args:
+            params: of the shape of this policy's. They are copied.
+
+        Returns:
+            The new policy. This one is unchanged.
+        """
         return replace(self, params=np.array(params, dtype=float))
+
+    def ascended(self, objective: Callable[["Policy"], PerEdge], updates: int) -> "Policy | None":
+        """After Adam's steps along a gradient in the logits. None if `params` itself can take them."""
+        return None
+
+    @property
+    def about(self) -> About | None:
+        """The network that gives the logits; None if they are read from a table."""
+        return None
+
+    def shares_positions(self, language: Language) -> bool:
+        """Whether two tokens of a response can read the same parameters."""
+        if self.rows is None:
+            return False
+        found = np.zeros(self.params.shape[1], dtype=int)
+        found[self.rows] = language.positions
+        return bool((found[self.rows] != language.positions).any())
 
     @property
     def shares_prompts(self) -> bool:
@@ -56,15 +115,18 @@ class Policy:
 
     @property
     def logits(self) -> PerEdge:
+        """(prompt, state, token)."""
         logits = self.params if self.rows is None else self.params[:, self.rows]
         return logits if self.base is None else self.base + logits
 
     @cached_property
     def logprobs(self) -> PerEdge:
+        """log π(token | state), (prompt, state, token)."""
         return log_softmax(self.logits)
 
     @cached_property
     def probs(self) -> PerEdge:
+        """π(token | state), (prompt, state, token)."""
         return np.exp(self.logprobs)
 
     @cached_property
@@ -114,6 +176,64 @@ class Policy:
         weighted = gradients * prompt_weights[:, None, None]
         return weighted.sum(-3, keepdims=True) if self.shares_prompts else weighted
 
+    def inner_along(self, prompts: Array, states: Array, left: Array, right: Array) -> Array:
+        """The inner product, in the parameters, of two gradients of each response.
+
+        Args:
+            prompts: each response's, of any shape.
+            states: in which each token was written, (..., position); any state on padding.
+            left: each token's gradient in its state's logits, (..., position, token); 0 on padding.
+            right: the same for the other gradient.
+
+        Returns:
+            Terms that add up to it, (..., position).
+        """
+        if self.rows is not None:
+            rows = self.rows[states]
+            right = (rows[..., None] == rows[..., None, :]) @ right
+        return np.vecdot(left, right)
+
+    def group_squares(self, states: Array, mask: Array, dlogits: Array) -> Array:
+        """The squared length, in the parameters, of the sum of each group's gradients.
+
+        Args:
+            states: in which each token was written, (prompt, group, member, position); any on padding.
+            mask: True on tokens, of the same shape.
+            dlogits: each token's gradient in its state's logits, with a last axis for the vocabulary.
+
+        Returns:
+            (prompt, group).
+        """
+        # Tokens of one group that read the same row of parameters add up before they are squared.
+        shape, rows = states.shape[:2], self.params.shape[1]
+        groups = np.arange(shape[0] * shape[1]).reshape(*shape, 1, 1)
+        keys = groups * rows + (states if self.rows is None else self.rows[states])
+        cells, cell = np.unique(keys[mask], return_inverse=True)
+        squared = sum(np.bincount(cell, column) ** 2 for column in dlogits[mask].T)
+        return np.bincount(cells // rows, squared, groups.size).reshape(shape)
+
+    def added_squares(
+        self, language: Language, amounts: Sequence[PerEdge], tally: PerMove | None = None
+    ) -> list[PerEdge]:
+        """What each edge adds to its response's ‖score‖², which is ‖s_t‖² + 2·Σ_{k < t} ⟨s_k, s_t⟩.
+
+        Args:
+            language: the task's.
+            amounts: the chance of each edge under this policy. With a `tally`, also E[its total before the
+                edge·1(edge)].
+            tally: what each move pays, (prompt, state, move).
+
+        Returns:
+            For each of `amounts`, the same expectation with what the edge adds as a further factor.
+        """
+        own = [each * self.score_norms for each in amounts]
+        if not self.shares_positions(language):
+            return own
+        from rl4llm.core.revisits import along_scores, earlier_gradients
+
+        sums = earlier_gradients(language, self, self.probs, amounts, tally=tally)
+        return [a + 2 * self.probs * along_scores(self, b) for a, b in zip(own, sums, strict=True)]
+
     def tempered(self, temperature: float = 1.0, top_k: int | None = None) -> "Policy":
         """What a sampler draws from. Top-k keeps the lowest tokens among equals."""
         logits = self.logprobs / temperature
@@ -125,17 +245,33 @@ class Policy:
 
 @dataclass(frozen=True, eq=False)
 class Policies:
-    """The four policies a loss can see. A clip compares current with old; a correction, old with sampler."""
+    """The four policies a loss can see. A clip compares current with old; a correction, old with sampler.
+
+    Attributes:
+        draw: how the sampler draws the members of a group: see `core.draws`.
+    """
 
     current: Policy
     old: Policy
     sampler: Policy
     reference: Policy
+    draw: str = "independent"
+
+    def __post_init__(self) -> None:
+        if self.draw == "independent":
+            del vars(self)["draw"]
 
     @classmethod
     def fresh(cls, current: Policy, reference: Policy) -> "Policies":
         """Samples drawn from the current policy itself."""
         return cls(current, current, current, reference)
+
+    def map(self, change: Callable[[Policy], Policy]) -> "Policies":
+        """With each policy changed. Those that were one object stay one, which marks samples as fresh."""
+        four = (self.current, self.old, self.sampler, self.reference)
+        changed = {policy: change(policy) for policy in dict.fromkeys(four)}
+        current, old, sampler, reference = (changed[policy] for policy in four)
+        return Policies(current, old, sampler, reference, self.draw)
 
     @property
     def on_policy(self) -> bool:

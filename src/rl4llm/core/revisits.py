@@ -5,14 +5,19 @@ for each state of one layer, the expected gradient so far in all rows, and keeps
 itself reads. It costs moves × rows × tokens operations, and the memory of two layers.
 """
 
+from __future__ import annotations
+
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from rl4llm.core.arrays import Array, PerEdge, PerMove, row_sums
 from rl4llm.core.kernels import compiled
 from rl4llm.core.language import Language
-from rl4llm.core.policy import Policy
+
+if TYPE_CHECKING:
+    from rl4llm.core.policy import Policy
 
 
 def earlier_gradients(

@@ -1,5 +1,6 @@
 """Concrete responses: drawing them, listing them, scoring them, and the gradient of their likelihood."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -7,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from rl4llm.core.arrays import LOG_ZERO, Array, PerEdge, thresholds
+from rl4llm.core.draws import pick, points
 from rl4llm.core.language import END, MAX_RESPONSES, PAD, UNUSED, Language
 from rl4llm.core.policy import Policy
 from rl4llm.core.task import Task
@@ -136,9 +138,13 @@ class Rollouts:
 
 
 def _walk(
-    task: Task, prompts: Array, tokens: Array, cumulative: Array | None = None, luck: Array | None = None
+    task: Task,
+    prompts: Array,
+    tokens: Array,
+    choose: Callable[[Array, Array], Array] | None = None,
+    luck: Array | None = None,
 ) -> Rollouts:
-    """The paths of given tokens or, with cumulative probabilities, of uniform draws.
+    """The paths of given tokens, or of those that `choose(flat states, uniform draws)` makes of them.
 
     `luck` holds the uniform draws that choose the branches.
     """
@@ -154,8 +160,8 @@ def _walk(
         alive = nodes < states
         state = nodes * alive
         token = tokens[..., position]
-        if cumulative is not None:
-            token = (cumulative.take(first_state + state, axis=1) <= token).sum(0)
+        if choose is not None:
+            token = choose(first_state + state, token)
         edges[position] = (first_state + state) * vocab + token
         move = (first_link + state) * vocab + token
         if luck is not None and branches is not None:
@@ -168,13 +174,37 @@ def _walk(
     return Rollouts(task, prompts, edges, mask, endings, np.zeros_like(endings), branches)
 
 
-def sample(task: Task, policy: Policy, prompts: ArrayLike, rng: np.random.Generator) -> Rollouts:
-    """One response for each entry of `prompts`, from one uniform draw per position and one per outcome."""
-    prompts = _checked_prompts(prompts, task.n_prompts)
+def sample(
+    task: Task, policy: Policy, prompts: ArrayLike, rng: np.random.Generator, draw: str = "independent"
+) -> Rollouts:
+    """One response for each entry of `prompts`, from one uniform draw per position and one per outcome.
+
+    Args:
+        task: whose language and environment the responses follow.
+        policy: writes the tokens.
+        prompts: the prompt of each response, of any shape. The last axis is a group.
+        rng: the source of the draws.
+        draw: how a group's members depend on each other: see `core.draws`.
+
+    Returns:
+        Rollouts of the shape of `prompts`.
+    """
+    prompts, vocab = _checked_prompts(prompts, task.n_prompts), task.language.vocab
     draws = rng.random((*prompts.shape, task.language.length))
-    cumulative = np.ascontiguousarray(thresholds(policy.probs).reshape(-1, task.language.vocab - 1).T)
+    if draw == "independent":
+        cumulative = np.ascontiguousarray(thresholds(policy.probs).reshape(-1, vocab - 1).T)
+
+        def choose(states: Array, uniform: Array) -> Array:
+            return (cumulative.take(states, axis=1) <= uniform).sum(0)
+    else:
+        point = points(draw, prompts.shape, rng)
+
+        def choose(states: Array, uniform: Array) -> Array:
+            tokens, point[...] = pick(point, policy.probs.reshape(-1, vocab).take(states, axis=0), uniform)
+            return tokens
+
     luck = None if task.language.chances is None else rng.random(draws.shape)
-    drawn = _walk(task, prompts, draws, cumulative, luck)
+    drawn = _walk(task, prompts, draws, choose, luck)
     if task.chances is None:
         return drawn
     upto = thresholds(task.chances[prompts, drawn.endings])

@@ -239,6 +239,7 @@ def _sampled(
     setting: TaskPolicies, bound: BoundEstimator, size: int, blocks: Array, seed: int, by_class: bool = False
 ) -> Moments:
     rng, found, name, doubted = np.random.default_rng(whole("--seed", seed, 0)), None, "sampled classes", None
+    by_class = by_class and bound.policies.draw == "independent"
     if by_class and bound.estimator.advantage.structure.code and not bound.estimator.structure.opaque:
         try:
             found = sample_classes(Graph(setting, bound), size, blocks, rng)

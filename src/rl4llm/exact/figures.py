@@ -1,23 +1,69 @@
-"""The reported figures, from an estimator's moments and the true gradient.
+"""The reported figures: how inner products become them, and which are undefined or lost to rounding.
 
-Every array here has one entry per prompt and a last one for all prompts together. NaN marks a figure
-that is undefined, and `reasons` says why.
+`from_inner_products` is the arithmetic, which tables, networks, the probe and pools share. `figures` applies
+it to an estimator's moments on a task. Its arrays have one entry per prompt and a last one for all prompts
+together. NaN marks a figure that is undefined, and `reasons` says why.
 """
 
+from __future__ import annotations
+
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from rl4llm.core.arrays import Array, divide
 from rl4llm.exact.results import Draws, Errors, Moments
-from rl4llm.exact.rounding import CERTAIN, RARE, TOLERANCE
-from rl4llm.exact.truth import Truth
-from rl4llm.exact.undefined import HEADLINE as HEADLINE
-from rl4llm.exact.undefined import blank_undefined
+from rl4llm.exact.rounding import CERTAIN, RARE, STEP, TOLERANCE
 
+if TYPE_CHECKING:
+    from rl4llm.exact.truth import Truth
+
+HEADLINE = ("scale", "cosine", "variance", "snr", "useful_snr")
+_BEYOND_SCALE = ("cosine", "relative_weight", "length_drift_right", "length_drift_wrong")
+_DIRECTION = ("scale", "useful_snr", *_BEYOND_SCALE)
+_NOISE = ("variance", "snr", "useful_snr")
+_LOST = "is lost to rounding: it is the difference of far larger terms"
 COST = ("rollouts", "useful_snr_per_rollout")
 # How the relative errors of the true gradient, the mean and the variance add up in a figure, at worst.
 _WORST = np.array([2.0, 2.0, 1.0])
+
+
+def from_inner_products(
+    *, square: ArrayLike, along: ArrayLike, signal: ArrayLike, variance: ArrayLike
+) -> dict[str, Array]:
+    """The headline figures of an estimate ĝ of the true gradient g, entry by entry.
+
+    The arguments broadcast against each other, and may be exact or estimated. Nothing is clipped or hidden: a
+    denominator of 0 gives NaN or infinity without a warning, and the root of a negative estimate gives NaN.
+
+    Args:
+        square: ‖g‖².
+        along: ⟨E ĝ, g⟩.
+        signal: ‖E ĝ‖².
+        variance: E‖ĝ‖² − ‖E ĝ‖².
+
+    Returns:
+        Arrays of the arguments' common shape, by name:
+
+        - `scale`: along/square, which is 1 for an unbiased estimator.
+        - `cosine`: between E ĝ and g.
+        - `variance`: as given.
+        - `snr`: signal/variance, which counts bias as signal.
+        - `useful_snr`: sign(cosine)·cosine²·snr, the signal along the true gradient.
+    """
+    square, along, signal, variance = np.array(np.broadcast_arrays(square, along, signal, variance), float)
+    with np.errstate(all="ignore"):
+        scale = along / square
+        return {
+            "scale": scale,
+            "cosine": along / np.sqrt(square) / np.sqrt(signal),
+            "variance": variance,
+            "snr": signal / variance,
+            "useful_snr": scale * np.abs(along) / variance,
+        }
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +99,7 @@ def figures(truth: Truth, moments: Moments, size: int) -> Figures:
             rounding = RARE + _WORST @ (parts if sure else np.where(parts <= tolerance, parts, 0.0))
         reasons: list[str | None] = [None] * len(signal)
         if not sure:
-            reasons = blank_undefined(truth, moments, signal, values, errors, bounds)
+            reasons = _blank_undefined(truth, moments, signal, values, errors, bounds)
         _add_cost(truth, moments, size, values, errors)
     return Figures(values, errors, reasons, rounding)
 
@@ -101,3 +147,78 @@ def _ordinary(truth: Truth, signal: Array, values: dict[str, Array]) -> bool:
     """Whether exact figures are so far from 0 and from overflow that none needs a second look."""
     sizes = np.array([signal, truth.square, values["variance"], signal / truth.square])
     return bool(1e-20 < sizes.min() <= sizes.max() < 1e20)
+
+
+class _Blanks:
+    """Edits `values` in place. Once all of a row's figures are gone, it gets no further reason."""
+
+    def __init__(self, values: dict[str, Array]) -> None:
+        self.values, rows = values, len(values["variance"])
+        self.reasons: list[list[str]] = [[] for _ in range(rows)]
+        self._open = np.ones(rows, dtype=bool)
+
+    def some(self, where: Array, names: Iterable[str], reason: str) -> None:
+        for index in np.flatnonzero(where & self._open):
+            self.reasons[index].append(reason)
+        for name in self.values.keys() & names:
+            self.values[name][where] = np.nan
+
+    def all(self, where: Array, reason: str) -> None:
+        self.some(where, (*HEADLINE, *_DIRECTION, "transfer"), reason)
+        self._open[where] = False
+
+
+def _blank_undefined(
+    truth: Truth,
+    moments: Moments,
+    signal: Array,
+    values: dict[str, Array],
+    errors: dict[str, Array],
+    bounds: Errors | None,
+) -> list[str | None]:
+    """Each row's reason. `errors` are standard errors; `bounds` are on rounding, if the mean is exact."""
+    blank, variance, noise = _Blanks(values), values["variance"].copy(), errors.pop("signal", None)
+    flat = truth.square < 1e-300
+    if moments.doubt:
+        blank.all(np.ones(len(signal), dtype=bool), moments.doubt)
+    blank.all(~np.isfinite(signal), "the token weights are too large for float64")
+    if bounds is not None:
+        _rounded_away(blank, truth, np.sqrt(np.abs(signal)), variance, bounds, moments.precision)
+    elif noise is not None:
+        blank.all((variance == 0) & (signal == 0) & ~flat, "no sampled group had any signal: raise --samples")
+        drowned = ~(signal > 2 * noise) & (variance > 0)
+        blank.some(drowned, ("cosine", "snr"), "the mean's size is lost in sampling noise: raise --samples")
+    blank.some(flat, _DIRECTION, "the true gradient is zero, or too small for float64")
+    unsure = ~flat & (truth.error > TOLERANCE["float64"])
+    blank.some(unsure, (*_DIRECTION, "transfer"), f"the true gradient {_LOST}")
+    blank.some(~np.isfinite(variance), _NOISE, "the variance is too large for float64")
+    blank.some(variance == 0, ("snr", "useful_snr"), "the variance is zero")
+    for name, value in values.items():
+        lost = ~np.isfinite(value + errors[name] if name in errors else value)
+        if name in HEADLINE:
+            why = f"{name} is beyond the range of float64" if noise is None else f"too few samples for {name}"
+            blank.some(lost & np.array([not each for each in blank.reasons]), (), why)
+        value[lost] = np.nan
+    return ["; ".join(each) or None for each in blank.reasons]
+
+
+def _rounded_away(
+    blank: _Blanks, truth: Truth, size: Array, variance: Array, bounds: Errors, precision: str
+) -> None:
+    """For a mean of this `size`. A `variance` that is nothing but rounding becomes 0 in place."""
+    flat, values, tolerance = truth.square < 1e-300, blank.values, TOLERANCE[precision]
+    # A mean within its rounding error is zero, if that is far below the true gradient or ĝ's own size.
+    beside = np.where(flat, np.where(variance <= bounds.variance, np.inf, variance), truth.square)
+    slight = bounds.mean**2 <= (1e3 * STEP[precision]) ** 2 * beside
+    silent = (size <= bounds.mean) & slight & np.isfinite(variance)
+    variance[silent & (variance <= bounds.variance)] = 0.0
+    values["variance"][variance == 0] = 0.0
+    lost = ~silent & (bounds.mean > tolerance * size) & np.isfinite(bounds.mean)
+    blank.some(lost, (*_DIRECTION, "snr"), f"the expected update {_LOST}")
+    blank.some((bounds.variance > tolerance * variance) & (variance > 0), _NOISE, f"the variance {_LOST}")
+    for name in ("scale", "snr", "useful_snr"):
+        values[name][silent] = 0.0
+    blank.some(silent & ~flat, _BEYOND_SCALE, "the expected update is zero, so it has no direction")
+    # Every prompt's transfer is along the update of all prompts.
+    if "transfer" in values and (silent[-1] or lost[-1]):
+        values["transfer"][:] = 0.0 if silent[-1] else np.nan

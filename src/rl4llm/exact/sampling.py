@@ -82,7 +82,9 @@ def sample_groups(bound: BoundEstimator, size: int, blocks: Array, rng: np.rando
 
 def _draw(bound: BoundEstimator, groups: int, size: int, rng: np.random.Generator) -> Rollouts:
     prompts = np.arange(bound.task.n_prompts)[:, None, None, None]
-    return sample(bound.task, bound.policies.sampler, np.tile(prompts, (1, groups, 1, size)), rng)
+    return sample(
+        bound.task, bound.policies.sampler, np.tile(prompts, (1, groups, 1, size)), rng, bound.policies.draw
+    )
 
 
 def whole_others(bound: BoundEstimator) -> int:
@@ -96,7 +98,7 @@ def _other_groups(bound: BoundEstimator, groups: int, size: int, rng: np.random.
         task.n_prompts, (task.n_prompts, groups, whole_others(bound), 1), p=task.prompt_weights
     )
     return bound.estimator.pool(
-        bound.batch(sample(task, bound.policies.sampler, prompts.repeat(size, -1), rng))
+        bound.batch(sample(task, bound.policies.sampler, prompts.repeat(size, -1), rng, bound.policies.draw))
     )
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from rl4llm.core import passes
 from rl4llm.core.arrays import Array, dots
+from rl4llm.exact.figures import from_inner_products
 from rl4llm.exact.response.base import TaskPolicies
 from rl4llm.exact.results import Estimate, Multiple, written_out
 from rl4llm.exact.rounding import CERTAIN, TOLERANCE, sizes_in
@@ -134,17 +135,10 @@ class Truth:
         if self.setting.policies.current.shares_prompts:
             raw = self.dot(written_out(mean), written_out(mean))
             signal += raw - self.pooled(raw[:-1])
-        variance = self.pooled(estimate.variance)
-        scale = along / self.square
-        useful = scale * np.abs(along) / variance
-        values = {
-            "scale": scale,
-            "cosine": along / np.sqrt(self.square) / np.sqrt(signal),
-            "variance": variance,
-            "snr": signal / variance,
-            "useful_snr": useful,
-            "signal": signal,
-        }
+        values = from_inner_products(
+            square=self.square, along=along, signal=signal, variance=self.pooled(estimate.variance)
+        )
+        values["signal"], scale = signal, values["scale"]
         known = np.isfinite(scale[:-1]) & ~(error[:-1] > tolerance)
         if len(weights) > 1:
             # Summed afresh for each prompt, whose own scale may dwarf the others'.

@@ -9,7 +9,7 @@ from rl4llm import metrics
 from rl4llm.core import passes
 from rl4llm.core.arrays import Array
 from rl4llm.core.language import UNUSED, Language
-from rl4llm.core.network import NetworkPolicy, paths_of
+from rl4llm.core.network import paths_of
 from rl4llm.core.policy import Policy
 from rl4llm.core.task import Task
 from rl4llm.errors import TooLargeError, UsageError, unknown, whole
@@ -27,7 +27,7 @@ def with_network(task: Task, network: str, seed: int = 0) -> Task:
     """The same language and rewards, with the network as the reference."""
     if canonical(str(network)) != "transformer":
         raise unknown("network", str(network), ["transformer"], "A Hugging Face model is given with --model.")
-    if isinstance(task.reference, NetworkPolicy):
+    if task.reference.about is not None:
         raise UsageError(f"the policy of {task.name} is a network already: leave out --network")
     tree = _as_tree(task)
     paths, inputs = paths_of(tree.language), _inputs(tree)

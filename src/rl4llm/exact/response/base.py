@@ -20,7 +20,6 @@ from rl4llm.core import passes
 from rl4llm.core.arrays import Array, PerEdge, PerEnding, PerNode, divide, dots, row_sums
 from rl4llm.core.policy import Policies
 from rl4llm.core.task import Task
-from rl4llm.estimators.advantages.baselines import shares_positions
 from rl4llm.estimators.bound import BoundEstimator
 from rl4llm.estimators.edges import Edges
 from rl4llm.estimators.ratios.base import Ratio, Tokens
@@ -100,7 +99,7 @@ class TaskPolicies:
     @cached_property
     def row_positions(self) -> Array | None:
         """The position at which each row of parameters is read; None if some row serves several."""
-        shared = shares_positions(self.task, self.policies.current)
+        shared = self.policies.current.shares_positions(self.task.language)
         return None if shared else self.row_labels(self.task.language.positions)
 
     def row_labels(self, labels: Array) -> Array | None:

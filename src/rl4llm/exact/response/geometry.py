@@ -1,14 +1,10 @@
-"""From weights on listed or sampled tokens to gradients, and to their inner products.
-
-This is all that the routes over concrete responses know of how parameters make logits.
-"""
+"""From weights on listed or sampled tokens to gradients, and to their inner products."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
 from rl4llm.core.arrays import Array, row_sums
-from rl4llm.core.network import NetworkPolicy
 from rl4llm.core.rollouts import Rollouts
 from rl4llm.estimators.bound import BoundEstimator
 
@@ -33,7 +29,7 @@ class Weights:
 
 
 def token_gradients(bound: BoundEstimator, rollouts: Rollouts, weights: Weights) -> Array:
-    """Each token's term of ĝ in its state's logits, (..., position, token)."""
+    """Each token's term of ĝ in its state's logits, (..., position, token); 0 on padding."""
     vocab = bound.task.language.vocab
     states, tokens = np.divmod(rollouts.edges, vocab)
     scores = -bound.policies.current.probs.reshape(-1, vocab).take(states, axis=0)
@@ -45,7 +41,10 @@ def token_gradients(bound: BoundEstimator, rollouts: Rollouts, weights: Weights)
         scores += np.expand_dims(weights.states, -1) * bound.state_gradient.reshape(-1, vocab).take(
             states, axis=0
         )
-    return scores if weights.logits is None else scores + weights.logits
+    if weights.logits is not None:
+        scores += weights.logits
+    scores[~rollouts.mask] = 0.0
+    return scores
 
 
 def summed_logits(rollouts: Rollouts, logits: Array) -> Array:
@@ -69,32 +68,16 @@ def response_inner(bound: BoundEstimator, rollouts: Rollouts, left: Weights, rig
     """⟨u, u′⟩ of each response, as terms by position that add up to it."""
     first = token_gradients(bound, rollouts, left)
     second = first if right is left else token_gradients(bound, rollouts, right)
-    if isinstance(network := bound.policies.current, NetworkPolicy):
-        first, second = (np.where(rollouts.mask[..., None], each, 0.0) for each in (first, second))
-        return network.inner_along(rollouts.prompts, rollouts.states.clip(min=0), first, second)
-    if bound.policies.current.rows is not None:
-        rows = _parameter_rows(bound, rollouts)
-        second = (rows[..., None] == rows[..., None, :]) @ second
-    return np.vecdot(first, second)
+    return bound.policies.current.inner_along(rollouts.prompts, _states(bound, rollouts), first, second)
 
 
 def group_squares(bound: BoundEstimator, rollouts: Rollouts, weights: Weights) -> Array:
     """‖Σ u‖² over each group, for rollouts of shape (prompt, group, 1, member)."""
-    if isinstance(network := bound.policies.current, NetworkPolicy):
-        dlogits = np.where(rollouts.mask[..., None], token_gradients(bound, rollouts, weights), 0.0)
-        each = enumerate(zip(rollouts.states.clip(min=0), dlogits, strict=True))
-        return np.array([network.squares(x, states[:, 0], own[:, 0]) for x, (states, own) in each])
-    terms, shape = token_gradients(bound, rollouts, weights)[rollouts.mask], rollouts.prompts.shape[:2]
-    # Tokens of one group that read the same row of parameters add up before they are squared.
-    rows, count = bound.policies.current.params.shape[1], shape[0] * shape[1]
-    keys = np.arange(count).reshape(*shape, 1, 1, 1) * rows + _parameter_rows(bound, rollouts)
-    cells, cell = np.unique(keys[rollouts.mask], return_inverse=True)
-    squared = sum(np.bincount(cell, column) ** 2 for column in terms.T)
-    return np.bincount(cells // rows, squared, count).reshape(shape)
+    arrays = _states(bound, rollouts), rollouts.mask, token_gradients(bound, rollouts, weights)
+    return bound.policies.current.group_squares(*(each[:, :, 0] for each in arrays))
 
 
-def _parameter_rows(bound: BoundEstimator, rollouts: Rollouts) -> Array:
-    """The row of parameters that each token reads."""
-    language, rows = bound.task.language, bound.policies.current.rows
-    states = rollouts.edges // language.vocab % language.n_states
-    return states if rows is None else rows[states]
+def _states(bound: BoundEstimator, rollouts: Rollouts) -> Array:
+    """That of each token, and the first on padding."""
+    language = bound.task.language
+    return rollouts.edges // language.vocab % language.n_states * rollouts.mask

@@ -17,7 +17,6 @@ import numpy as np
 
 from rl4llm.core import passes
 from rl4llm.core.arrays import Array, PerEdge, PerEnding, dots, row_sums
-from rl4llm.core.network import NetworkPolicy
 from rl4llm.exact.response.base import TaskPolicies
 from rl4llm.exact.response.paths import Path, edge_moment
 from rl4llm.exact.results import Unfactored
@@ -35,7 +34,7 @@ _known: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 def check_shared(setting: TaskPolicies) -> None:
     """Refuse parameters that positions share in a way that the passes cannot follow."""
     language, current = setting.task.language, setting.policies.current
-    if isinstance(current, NetworkPolicy):
+    if current.about is not None:
         raise Unfactored("a network's scores do not factor over tokens")
     carried = current.params[0].size
     moves = setting.task.n_prompts * language.next_state[0].size

@@ -6,7 +6,6 @@ import numpy as np
 
 from rl4llm.core import passes
 from rl4llm.core.arrays import Array, PerEdge
-from rl4llm.core.policy import Policies
 from rl4llm.core.tally import tallied
 from rl4llm.estimators.bound import BoundEstimator
 from rl4llm.exact.response.base import TaskPolicies
@@ -30,8 +29,7 @@ class Tallied(Graph):
         if not wanted or (tally := tallied(task)) is None:
             raise TooMany("the rewards along the way add up to too many totals")
         if (key := (Tallied, task)) not in setting.sorted:
-            spread = {policy: tally.policy(policy) for policy in set(vars(bound.policies).values())}
-            policies = Policies(**{role: spread[policy] for role, policy in vars(bound.policies).items()})
+            policies = bound.policies.map(tally.policy)
             setting.sorted[key] = TaskPolicies(tally.task, policies, budget=setting.budget)
         inner, self.origins, self._states = setting.sorted[key], tally.origins, task.language.n_states
         moved = BoundEstimator(estimator, inner.task, inner.policies)
