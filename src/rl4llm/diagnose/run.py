@@ -13,7 +13,7 @@ from rl4llm.diagnose.checks import run_checks
 from rl4llm.diagnose.checks.updates import loss_note
 from rl4llm.diagnose.groups import ESTIMATORS, LARGEST_GROUP, describe_groups
 from rl4llm.diagnose.reading import Read, read_runs
-from rl4llm.diagnose.report import views
+from rl4llm.diagnose.report import views, words
 from rl4llm.diagnose.report.results import Difference, RunDiagnosis
 from rl4llm.diagnose.responses import means_by_step
 from rl4llm.diagnose.table import RunLog
@@ -64,6 +64,25 @@ class Diagnosis:
         from rl4llm.diagnose.report.figure import run_figure
 
         return run_figure(self.runs[whole("run", run, 0, len(self.runs) - 1)])
+
+    def overview(self) -> Figure:
+        """The curves of the only run, or the rewards of several."""
+        from rl4llm.diagnose.report.figure import rewards_figure
+
+        return rewards_figure(self.runs) if sum(bool(run.reward) for run in self.runs) > 1 else self.figure()
+
+    def headlines(self) -> list[str]:
+        """Each run's verdict, findings and notes, a line each."""
+        lines = []
+        for run in self.runs:
+            lines += [f"{run.path}: {words.source(run)}", words.verdict(run)]
+            lines += [f"{each.id}, {words.steps(each)}: {each.evidence}" for each in run.findings]
+            lines += run.notes
+        return lines
+
+    def with_curves(self) -> list[dict[str, Any]]:
+        """Each run's JSON, with its `curves`."""
+        return [r.to_dict() | {"curves": {n: asdict(c) for n, c in r.curves.items()}} for r in self.runs]
 
     def __repr__(self) -> str:
         return views.as_text(self.runs, self.comparisons, self.unread)

@@ -1,12 +1,22 @@
 """What a probe's log says about the latest stretch of a run, in figures and in sentences."""
 
-from dataclasses import dataclass
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
 from statistics import fmean, stdev
+from typing import TYPE_CHECKING, Any
 
 from scipy.special import stdtrit
 
-from rl4llm.probe.log import Measurement, ProbeLog
-from rl4llm.report.terminal import figure
+from rl4llm.errors import UsageError
+from rl4llm.probe.log import Measurement, ProbeLog, read_probe_log
+from rl4llm.report.document import Chart, Document, Paragraph, figure
+from rl4llm.report.result import Result
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 POOLED = 10
 
@@ -15,8 +25,17 @@ POOLED = 10
 class Pooled:
     """Means over several measurements: one alone is too noisy to divide by.
 
-    `groups_needed` is the ratio of the means, and None unless the squared mean is above zero with
-    95% confidence (a one-sided t-test on its spread between measurements).
+    Attributes:
+        first_step: The step of the first measurement pooled.
+        last_step: That of the last.
+        measurements: How many there are, from three to ten.
+        groups: The groups in a step.
+        grad_variance: The variance of one group's gradient.
+        grad_variance_stderr: Its standard error, from the spread between measurements.
+        grad_squared_mean: The squared norm of the mean gradient.
+        grad_squared_mean_stderr: Its standard error.
+        groups_needed: The first mean over the second: the groups a step needs for its signal to equal its
+            noise. Null unless the squared mean is above zero with 95% confidence, by a one-sided t-test.
     """
 
     first_step: int
@@ -28,6 +47,65 @@ class Pooled:
     grad_squared_mean: float
     grad_squared_mean_stderr: float
     groups_needed: float | None
+
+
+@dataclass(frozen=True, repr=False)
+class ProbeSummary(Result):
+    """A run as the probe saw it. Its JSON has `kind`, which is "probe", the keys of `log`, and `pooled`.
+
+    Attributes:
+        path: The log's file.
+        log: Its lines: `environment`, `progress`, `measurements`, `notices` and `damaged_lines`.
+    """
+
+    stem = "probe"
+
+    path: str
+    log: ProbeLog
+
+    @property
+    def pooled(self) -> Pooled | None:
+        """The means over the latest ten measurements, if there are three."""
+        return pool(self.log.measurements)
+
+    def document(self) -> Document:
+        chart = Chart(self._draw, "Reward, gradient variance, entropy, loss, signal and tied groups by step")
+        return Document(self.path, [*map(Paragraph, describe(self.log)), chart])
+
+    def to_dict(self) -> dict[str, Any]:
+        measured = [asdict(each) | {"groups_needed": each.groups_needed} for each in self.log.measurements]
+        pooled = self.pooled and asdict(self.pooled)
+        return {"kind": "probe", **asdict(self.log), "measurements": measured, "pooled": pooled}
+
+    def records(self) -> Iterator[dict[str, Any]]:
+        """A row for each step: the loop's own figures, and the probe's where it measured."""
+        rows = {row["step"]: row for row in self.to_dict()["measurements"]}
+        for own in map(asdict, self.log.progress):
+            given = {name: value for name, value in own.items() if value is not None}
+            rows[own["step"]] = rows.get(own["step"], {}) | given
+        return (rows[step] for step in sorted(rows))
+
+    def _draw(self) -> Figure:
+        from rl4llm.probe.figure import probe_figure  # Matplotlib is slow to import.
+
+        return probe_figure(self.log)
+
+
+def summarise(path: Path) -> ProbeSummary:
+    """The probe's log as a result, as far as it goes. It raises `UsageError` if no step has finished.
+
+    Args:
+        path: A `probe.jsonl`.
+    """
+    log = read_probe_log(path)
+    if not log.progress and not log.measurements:
+        cause = "wait for the run's first step"
+        if log.notices:
+            cause = f"the probe said {log.notices[0]!r}"
+        elif log.damaged_lines:
+            cause = "its lines are cut off or are not the probe's"
+        raise UsageError(f"{path} holds no finished step, so there is nothing to draw: {cause}")
+    return ProbeSummary(str(path), log)
 
 
 def pool(measurements: tuple[Measurement, ...]) -> Pooled | None:
