@@ -4,75 +4,51 @@ Calling it twice shows most randomness. Watching the generators also shows a dra
 time, such as a coin that fell the same way twice.
 """
 
-import pickle
 import random
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import suppress
-from functools import partial
-from types import CodeType, FunctionType, MethodType
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
 from typing import Any
 
-import numpy as np
-
-# How many objects are looked through for generators.
-_MOST_OBJECTS = 10_000
+from rl4llm.usercode.holders import reach
+from rl4llm.usercode.state import Held
 
 
 class Dice:
-    """The generators that a function can reach: the global ones, and any that it refers to."""
+    """The generators that functions can reach: the global ones, and any that they refer to."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._readers: list[Callable[[], Any]] = [random.getstate, np.random.get_state]
-        if sys.modules.get("torch") is not None:
-            self._readers.append(lambda: sys.modules["torch"].get_rng_state().numpy())
-        self._readers += _own_generators(function)
-        self._before = self._states()
-
-    def _states(self) -> bytes:
-        return pickle.dumps([read() for read in self._readers])
+    def __init__(self, *functions: Any) -> None:
+        self._before = [
+            Held(holder, kind, parts, kind.data(holder), label)
+            for holder, kind, parts, label in reach(functions)
+            if kind.is_dice
+        ]
 
     @property
     def rolled(self) -> bool:
         """Whether any of them has moved since this was made."""
-        return self._states() != self._before
+        return any(each.changed for each in self._before)
 
 
-def _own_generators(function: Callable[..., Any]) -> Iterator[Callable[[], Any]]:
-    waiting: list[Any] = [function]
-    seen: set[int] = set()
-    while waiting and len(seen) < _MOST_OBJECTS:
-        if id(each := waiting.pop()) in seen:
-            continue
-        seen.add(id(each))
-        if isinstance(each, np.random.Generator):
-            yield partial(getattr, each.bit_generator, "state")
-        elif isinstance(each, np.random.RandomState):
-            yield each.get_state
-        elif isinstance(each, random.Random) and not isinstance(each, random.SystemRandom):
-            yield each.getstate
-        else:
-            waiting += _referred_to(each)
+@contextmanager
+def fresh_entropy() -> Iterator[list[bool]]:
+    """Yields a list that gains an entry when a generator is made without a seed, or the system's is read."""
+    asked: list[bool] = []
+    seeding = random.Random.seed.__code__
 
+    def watch(frame: FrameType, event: str, argument: Any) -> None:
+        if event == "c_call":
+            if getattr(argument, "__name__", "") == "urandom":
+                asked.append(True)
+        elif frame.f_code is seeding and event == "call" and frame.f_locals["a"] is None:
+            asked.append(True)
 
-def _referred_to(holder: Any) -> list[Any]:
-    if isinstance(holder, FunctionType):
-        found = [holder.__globals__.get(name) for name in _names(holder.__code__)]
-        for cell in holder.__closure__ or ():
-            with suppress(ValueError):  # A variable that is not yet bound.
-                found.append(cell.cell_contents)
-        return [*found, *(holder.__defaults__ or ()), *(holder.__kwdefaults__ or {}).values()]
-    if isinstance(holder, MethodType):
-        return [holder.__func__, holder.__self__]
-    if isinstance(holder, partial):
-        return [holder.func, *holder.args, *holder.keywords.values()]
-    if isinstance(holder, type | type(sys)):
-        return []
-    return list(getattr(holder, "__dict__", {}).values())
-
-
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _names(inner)
+    if sys.getprofile() is not None:
+        yield asked
+        return
+    sys.setprofile(watch)
+    try:
+        yield asked
+    finally:
+        sys.setprofile(None)
