@@ -380,9 +380,13 @@ def brute_force(task, name, size, policies, **options):
     return torch.stack(means).numpy(), torch.stack(variances).numpy()
 
 
+def _roles(policies):
+    return policies.current, policies.old, policies.sampler, policies.reference
+
+
 def _gradients(task, name, options, policies, cases, batches):
     """ĝ of the first group of each batch; `batches` holds cases as (batch, group, member)."""
-    current, old, sampler, ref = (_log_softmax(each) for each in vars(policies).values())
+    current, old, sampler, ref = (_log_softmax(each) for each in _roles(policies))
     kl, beta = options.get("kl"), options.get("beta", 0.0)
     aggregation, rule = DEFAULTS.get(name, ("token-sum", "none"))
     aggregation, rule = options.get("aggregation", aggregation), options.get("ratio", rule)

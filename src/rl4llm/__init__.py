@@ -1,5 +1,7 @@
 """Exact bias, variance and fixed points of the gradient estimators used to post-train language models."""
 
+import rl4llm.losses.spellings  # These two add torch losses and trainers to the resolver.
+import rl4llm.trainers.spellings  # noqa: F401
 from rl4llm import kl_penalties, metrics
 from rl4llm.analyses.comparison import compare
 from rl4llm.analyses.fixed_points import fixed_point

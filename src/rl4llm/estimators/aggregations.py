@@ -9,9 +9,11 @@ from typing import ClassVar
 import numpy as np
 
 from rl4llm.core.arrays import Array, divide
+from rl4llm.core.language import Language
 from rl4llm.errors import unknown
 from rl4llm.estimators.batch import Batch, Pool
 from rl4llm.estimators.piece import Piece
+from rl4llm.plumbing.spelling import canonical
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,10 @@ class Aggregation(Piece):
     def shares(self, batch: Batch) -> Array:
         """`own_share` of each token, or of each response with a last axis of 1."""
         return self.own_share(batch.lengths[..., None], batch.mask.shape[-1])
+
+    def ending_shares(self, language: Language) -> Array:
+        """`own_share` of the responses that end in each of a language's endings."""
+        return self.own_share(language.ending_lengths, language.length)
 
     def sizes(self, batch: Batch) -> Array:
         """What `pooled_share` is given as each response's length, with a last axis of 1."""
@@ -132,6 +138,24 @@ class RowMean(EpisodeVote):
         return divide(1.0, batch.rows.per_token(batch.rows.lengths))
 
 
+@dataclass(frozen=True)
+class Finished(Aggregation):
+    """`inner`'s own share times `factor`, and 0 for a truncated response.
+
+    This is `mask_truncated` where the batch's normaliser is a known number.
+    """
+
+    inner: Aggregation
+    factor: float = 1.0
+    structure = _ALONE
+
+    def shares(self, batch: Batch) -> Array:
+        return self.factor * self.inner.shares(batch) * ~batch.cut[..., None]
+
+    def ending_shares(self, language: Language) -> Array:
+        return self.factor * self.inner.ending_shares(language) * (language.endings[1] == language.eos)
+
+
 TOKEN_SUM, RESPONSE_MEAN, MAX_LENGTH = TokenSum(), ResponseMean(), MaxLength()
 PROMPT_MEAN, BATCH_MEAN = PromptMean(), BatchMean()
 ROW_MEAN, EPISODE_VOTE = RowMean(), EpisodeVote()
@@ -139,11 +163,19 @@ AGGREGATIONS = {
     each.name: each
     for each in (TOKEN_SUM, RESPONSE_MEAN, MAX_LENGTH, PROMPT_MEAN, BATCH_MEAN, ROW_MEAN, EPISODE_VOTE)
 }
+# verl's and OpenRLHF's `loss_agg_mode`.
+ALIASES = {
+    "token-mean": "batch-mean",
+    "seq-mean-token-mean": "response-mean",
+    "seq-mean-token-sum": "token-sum",
+    "seq-mean-token-sum-norm": "max-length",
+}
 
 
 def aggregation(spec: object) -> Aggregation:
     if isinstance(spec, Aggregation):
         return spec
-    if not isinstance(spec, str) or spec not in AGGREGATIONS:
+    name = canonical(str(spec))
+    if (name := ALIASES.get(name, name)) not in AGGREGATIONS:
         raise unknown("aggregation", str(spec), AGGREGATIONS)
-    return AGGREGATIONS[spec]
+    return AGGREGATIONS[name]

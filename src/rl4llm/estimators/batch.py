@@ -1,7 +1,7 @@
 """What an estimator sees: bare arrays, with no task or policy behind them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any
 
@@ -48,6 +48,10 @@ class Pool:
     def map(self, change: Callable[[Array], Array]) -> "Pool":
         responses, tokens, count, mean, squares = map(change, self.fields)
         return Pool(responses, tokens, count, mean, squares, self.limit)
+
+    def broadcast(self, lead: tuple[int, ...]) -> "Pool":
+        """One for each of the batches along these leading axes, which become one axis."""
+        return self.map(lambda field: np.broadcast_to(field, (*lead, 1, 1, 1)).reshape(-1, 1, 1, 1))
 
     def __getitem__(self, index: Any) -> "Pool":
         return self.map(lambda field: field[index])
@@ -142,6 +146,8 @@ class Batch:
         distributions: each of POLICIES' log-probabilities at each position, (..., token, policy, vocabulary).
         eos: the token that ends a response early, if there is one.
         outside: the rest of the batch, where these groups are only part of it, as `Estimator.pool` gives it.
+        truncated: whether each response was cut at the length limit; None to tell from `tokens` and `eos`.
+        baselines: each response's b under `control=learned`, as `Learner.supply` gives it.
     """
 
     mask: Array
@@ -163,6 +169,8 @@ class Batch:
     turns: Array | None = None
     observations: Array | None = None
     void: Array | None = None
+    truncated: Array | None = None
+    baselines: Array | None = None
 
     @cached_property
     def lengths(self) -> Array:
@@ -180,6 +188,16 @@ class Batch:
         if self.token_rewards is not None:
             return self.token_rewards
         return self.rewards[..., None] * (np.arange(self.mask.shape[-1]) == self.lengths[..., None] - 1)
+
+    @property
+    def cut(self) -> Array:
+        """Whether each response was cut at the length limit. Without an end token none is."""
+        if self.truncated is not None:
+            return self.truncated
+        if self.eos is None:
+            return np.zeros(self.rewards.shape, dtype=bool)
+        assert self.tokens is not None, "a batch with an end token needs `truncated` or `tokens`"
+        return np.take_along_axis(self.tokens, self.lengths[..., None] - 1, -1)[..., 0] != self.eos
 
     @cached_property
     def rows(self) -> Rows:
@@ -214,3 +232,27 @@ class Batch:
 
     def log_ratio(self, top: str, bottom: str) -> Array:
         return self.logprobs_of(top) - self.logprobs_of(bottom)
+
+    def map(self, change: Callable[[Array], Array]) -> "Batch":
+        """The batch with each of its arrays changed."""
+        held: dict[str, Any] = {each.name: getattr(self, each.name) for each in fields(Batch)}
+        return Batch(**held | {name: change(x) for name, x in held.items() if isinstance(x, np.ndarray)})
+
+    def whole(self) -> "Batch":
+        """With one leading axis, and with the groups of an `outside` that is a batch after its own."""
+        lead = self.rewards.shape[:-2]
+
+        def flat(array: Array) -> Array:
+            rest = array.shape[len(lead) :]
+            return np.broadcast_to(array, (*lead, *rest)).reshape(-1, *rest)
+
+        own = self.map(flat)
+        if not isinstance(self.outside, Batch):
+            return replace(own, outside=None if self.outside is None else self.outside.broadcast(lead))
+        others = self.outside.map(flat)
+        joined: dict[str, Any] = {
+            name: np.concatenate([each, getattr(others, name)], axis=1)
+            for name, each in vars(own).items()
+            if isinstance(each, np.ndarray) and name != "baselines"
+        }
+        return replace(own, outside=None, baselines=None, **joined)

@@ -1,18 +1,28 @@
 """An estimator together with the task and policies that supply its inputs."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from rl4llm.core import passes
 from rl4llm.core.arrays import Array, PerEdge, row_sums
 from rl4llm.core.policy import Policies
-from rl4llm.core.rollouts import Rollouts
+from rl4llm.core.rollouts import Rollouts, sample
 from rl4llm.core.task import Task
-from rl4llm.estimators.batch import POLICIES, Batch
+from rl4llm.estimators.aggregations import Finished
+from rl4llm.estimators.batch import POLICIES, Batch, Pool
+from rl4llm.estimators.control import Learned, Table, check_sampler, on_task
 from rl4llm.estimators.edges import Edges
 from rl4llm.estimators.estimator import Estimator
+from rl4llm.estimators.learner import Learner
+from rl4llm.usercode.state import untouched
+
+# What `control=learned` learns from where the policy stands still: at most so many responses and tokens, and
+# about so many seconds of users' code. They come in batches of this many groups of each prompt.
+_RESPONSES, _TOKENS, _SECONDS, _GROUPS = 65_536, 2_000_000, 5.0, 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +52,84 @@ class BoundEstimator:
         """What a visit to each state adds to the gradient of its logits, per unit of share."""
         current = self.policies.current
         return None if self.state_weights is None else current.score(current.probs * self.state_weights)
+
+    def settled(self, size: int) -> "BoundEstimator":
+        """The same ĝ with all that depends on the task and the policies made concrete, for the exact engine.
+
+        What a large batch contributes becomes constants, a table gets the task's range of rewards, and
+        `control=learned` becomes the table that is learned from many groups of these policies.
+        """
+        estimator = self.estimator.on_task(self.task, self.policies, size)
+        if estimator.sees_groups:
+            estimator = self._within_the_group(estimator, size)
+        if estimator.mask_truncated and not isinstance(estimator.aggregation, Finished):
+            estimator = self._with_masked_shares(estimator.simplified(self.task))
+        if estimator.control is not None:
+            check_sampler(self.task, self.policies)
+        if isinstance(estimator.control, Learned):
+            with untouched(*estimator.structure.code):
+                estimator = replace(estimator, control=replace(self, estimator=estimator)._learned(size))
+        elif isinstance(table := estimator.control, Table) and table.low is None:
+            estimator = replace(estimator, control=on_task(table, self.task))
+        return self if estimator is self.estimator else replace(self, estimator=estimator)
+
+    def _within_the_group(self, estimator: Estimator, size: int) -> Estimator:
+        """With an advantage that reads no other groups, where there is one that gives the same."""
+        own = estimator.advantage.structure
+        if estimator.groups_per_batch == math.inf and own.in_the_limit and not estimator.whole_loss:
+            advantage = own.in_the_limit(self.penalised, self.policies, size)
+        elif estimator.groups_per_batch == 1 and own.alone:
+            advantage = own.alone
+        else:
+            return estimator.in_drawn_batch()
+        return replace(estimator, advantage=advantage, settled_batch=True)
+
+    def _with_masked_shares(self, estimator: Estimator) -> Estimator:
+        """With the mask as part of each response's own share, where no group can change the normaliser."""
+        language, aggregation = self.task.language, estimator.aggregation
+        if language.eos is None:
+            return replace(estimator, mask_truncated=False)
+        if not estimator.pooled:
+            return replace(estimator, aggregation=Finished(aggregation))
+        structure, limit = aggregation.structure, estimator.groups_per_batch == math.inf
+        if estimator.whiten or estimator.dynamic or structure.reads_group or structure.by_rows or not limit:
+            return estimator
+        endings = passes.forward(language, self.policies.sampler.probs)[:, language.n_states :]
+        trained = language.ending_lengths * (language.endings[1] == language.eos)
+        length, none = np.array([self.task.prompt_weights @ endings @ trained]), np.zeros(1)
+        factor = aggregation.pooled_share(length, Pool(np.ones(1), length, none, none, none, limit=True))
+        return replace(estimator, aggregation=Finished(aggregation, factor.item()), settled_batch=True)
+
+    def _learned(self, size: int) -> Table:
+        task, estimator, rng = self.task, self.estimator, np.random.default_rng(0)
+        assert isinstance(estimator.control, Learned)
+        learner = Learner(replace(estimator, control=replace(estimator.control, decay=1.0)), size)
+        each = size * (1 + estimator.others_shown)
+        groups = min(_RESPONSES // size, _TOKENS // (each * task.language.length))
+        if seconds := estimator.structure.seconds_per_group * (1 + estimator.others_shown):
+            groups = min(groups, int(_SECONDS / seconds))
+        groups = max(groups // task.n_prompts, 8)
+        for chunk in np.array_split(np.arange(groups), -(-groups // _GROUPS)):
+            batch = self.batch(self.drawn(len(chunk), size, rng), self.drawn_outside(size, rng))
+            learner.learn(batch, estimator.weigh(batch), task.prompt_weights[:, None, None, None] ** 2)
+        return learner.table()
+
+    def drawn(self, groups: int, size: int, rng: np.random.Generator) -> Rollouts:
+        """Groups as the sampler draws them, each a batch of its own: (prompt, group, 1, member)."""
+        prompts = np.arange(self.task.n_prompts)[:, None, None, None]
+        return sample(
+            self.task, self.policies.sampler, np.tile(prompts, (1, groups, 1, size)), rng, self.policies.draw
+        )
+
+    def drawn_outside(self, size: int, rng: np.random.Generator) -> Any:
+        """One draw of the rest of the batch, for all of `drawn`'s groups; None if it has no effect."""
+        estimator, task = self.estimator.in_drawn_batch(), self.task
+        if not estimator.spans_batch or estimator.groups_per_batch == 1:
+            return None
+        prompts = rng.choice(task.n_prompts, int(estimator.groups_per_batch) - 1, p=task.prompt_weights)
+        prompts = prompts[None, None, :, None].repeat(size, -1)
+        others = sample(task, self.policies.sampler, prompts, rng, self.policies.draw)
+        return estimator.pool(self.batch(others))
 
     def batch(self, rollouts: Rollouts, outside: Any = None) -> Batch:
         """Rollouts of shape (..., group, member) as a batch. Only what the estimator reads is gathered."""

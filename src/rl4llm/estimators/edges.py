@@ -35,12 +35,16 @@ class Edges:
 
 @dataclass(frozen=True, eq=False)
 class EdgeWeights:
-    """Token t's weight is constant·factor(edge t)·exp(log_factor(edge t) + Σ_k tilt(edge k))."""
+    """Token t's weight is constant·factor(edge t)·exp(log_factor(edge t) + Σ_k tilt(edge k)).
+
+    With `ahead`, it is also multiplied by the sum of that over the edges from t on.
+    """
 
     constant: float = 1.0
     factor: PerEdge | None = None
     log_factor: PerEdge | None = None
     tilt: PerEdge | None = None
+    ahead: PerEdge | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,9 +11,9 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from rl4llm.core.arrays import Array
+from rl4llm.core.arrays import Array, row_sums
 from rl4llm.errors import number, unknown
-from rl4llm.estimators.batch import Batch
+from rl4llm.estimators.batch import POLICIES, Batch
 from rl4llm.estimators.edges import Edges, EdgeWeights
 from rl4llm.estimators.piece import Piece
 
@@ -27,12 +27,14 @@ class Structure:
         restrains: it pushes a token back up ever harder as the policy abandons it, so that a root exists.
         exponential: it grows as e^(−ℓ) on tokens that the policy has abandoned. Otherwise it is linear in ℓ.
         summed: it is a function of the whole response's ℓ.
+        reads: which of a batch's optional inputs it needs besides the log-probabilities.
     """
 
     on_edges: Callable[[Edges], tuple[EdgeWeights, ...]] | None = None
     restrains: bool = False
     exponential: bool = False
     summed: bool = False
+    reads: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,33 @@ class OnStates(KL):
     @property
     def structure(self) -> Structure:
         return self._declare(lambda edges: ())
+
+
+class RaoBlackwell(OnStates):
+    """The gradient of the response's KL, from each position's KL over the vocabulary (arXiv:2504.10637).
+
+    It is that of each position's KL, and each token also loses β times the KL of all later positions.
+    """
+
+    @property
+    def structure(self) -> Structure:
+        return replace(self._declare(self._on_edges), on_edges=None, reads=frozenset({"distributions"}))
+
+    def penalties(self, batch: Batch) -> Array:
+        assert batch.distributions is not None
+        own, reference = (batch.distributions[..., POLICIES.index(x), :] for x in ("current", "reference"))
+        costs = self._of_states(own, reference) * batch.mask
+        later = np.zeros(costs.shape)
+        later[..., :-1] = costs[..., :0:-1].cumsum(-1)[..., ::-1]
+        return later
+
+    def _of_states(self, own: Array, reference: Array) -> Array:
+        return row_sums(np.exp(own) * self(own - reference))
+
+    def _on_edges(self, edges: Edges) -> tuple[EdgeWeights, ...]:
+        own = edges.logprobs_of("current")
+        costs = np.broadcast_to(self._of_states(own, edges.logprobs_of("reference"))[..., None], own.shape)
+        return EdgeWeights(ahead=costs), EdgeWeights(factor=-costs)
 
 
 class OnTokens(KL):
@@ -171,10 +200,25 @@ KINDS = {
     "k3-ratio-loss": Kind(WithRatio, np.positive, "β·Σ k3·π/π_old in the loss", "per-token KL(π‖ref)"),
     "k3-sequence-loss": Kind(OnSequence, _k3_slope, "β·k3(Σ ℓ) in the loss", "KL(ref‖π)"),
     "full-loss": Kind(OnStates, np.positive, "β·Σ KL over the vocabulary in the loss", "per-token KL(π‖ref)"),
+    "rao-blackwell": Kind(
+        RaoBlackwell,
+        np.positive,
+        "full-loss, and β·(its sum over later positions) off each token",
+        "KL(π‖ref)",
+    ),
+}
+# With verl's names for its terms in the loss.
+ALIASES = {
+    "rb": "rao-blackwell",
+    "rb-loss": "rao-blackwell",
+    "rao-blackwellised": "rao-blackwell",
+    "rao-blackwellized": "rao-blackwell",
+    "low-var-kl": "k3-loss",
+    "mse": "k2-loss",
 }
 
 
 def kl_term(kind: str, beta: float, frozen: bool = False) -> KL:
-    if kind not in KINDS:
+    if (kind := ALIASES.get(kind, kind)) not in KINDS:
         raise unknown("KL term", str(kind), KINDS)
     return KINDS[kind].place(kind, beta, frozen)

@@ -2,6 +2,7 @@
 
 import pkgutil
 from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 
@@ -31,10 +32,14 @@ def _overrides_a_method(child: type, parent: type) -> bool:
     )
 
 
-def collected(package: str, table: str, first: tuple[str, ...]) -> dict[str, Any]:
-    """The dictionaries named `table` in a package's modules as one: those in `first`, then the others."""
+def modules_of(package: str, first: tuple[str, ...]) -> list[ModuleType]:
+    """A package's modules: those in `first`, then the others by name."""
     found = sorted(each.name for each in pkgutil.iter_modules(import_module(package).__path__))
-    entries: dict[str, Any] = {}
-    for module in dict.fromkeys([*first, *found]):
-        entries |= getattr(import_module(f"{package}.{module}"), table, {})
-    return entries
+    return [import_module(f"{package}.{name}") for name in dict.fromkeys([*first, *found])]
+
+
+def collected(package: str, table: str, first: tuple[str, ...]) -> dict[str, Any]:
+    """The dictionaries named `table` in a package's modules, as one."""
+    return {
+        name: x for module in modules_of(package, first) for name, x in getattr(module, table, {}).items()
+    }

@@ -2,35 +2,38 @@
 
 Every command comes through here, so an option means the same in all of them. In order of precedence: what
 the spelling says, what the command was given, what the estimator already has, and the command's default.
+
+The rooms above add their own spellings to `NAMED` and `FUNCTIONS` when they are imported.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import cache
 from typing import Any, TypeAlias
 
 from rl4llm.errors import UsageError, unknown
 from rl4llm.estimators.advantages.function import Function
 from rl4llm.estimators.aggregations import aggregation
 from rl4llm.estimators.catalogue import ALIASES, CATALOGUE
+from rl4llm.estimators.control import control
 from rl4llm.estimators.estimator import Estimator
-from rl4llm.estimators.inputs import INPUTS, parameters_of
+from rl4llm.estimators.inputs import INPUTS
 from rl4llm.estimators.kl import KL, kl_term
 from rl4llm.estimators.ratios import ratio_rule
 from rl4llm.estimators.ratios.base import NO_RATIO
-from rl4llm.losses import recipes as losses
 from rl4llm.plumbing.spelling import call, canonical, parse_call
-from rl4llm.trainers import trainer_names
+from rl4llm.usercode.calling import parameters_of
 from rl4llm.usercode.loading import load_object, names_a_file
 
 EstimatorLike: TypeAlias = str | Estimator | Callable[..., Any]
 
 # Of the commands that need a KL term to rest on: `train` and `fixed-point`.
 DEFAULT_KL, DEFAULT_BETA = "k1-reward", 0.5
-_SHARED = ("aggregation", "kl", "beta", "entropy_bonus", "dynamic", "groups_per_batch")
-# The options that replace a piece of a composition, and those that a whole loss can be given.
-COMPOSITION, WHOLE_LOSS = (*_SHARED, "ratio", "correction"), (*_SHARED, "advantage")
+# The options that every estimator takes, those of a composition, and those of a loss that takes advantages.
+SHARED = ("aggregation", "kl", "beta", "entropy_bonus", "dynamic", "groups_per_batch", "control")
+COMPOSITION, WHOLE_LOSS = (*SHARED, "ratio", "correction", "mask_truncated"), (*SHARED, "advantage")
 PIECES = (*COMPOSITION, "advantage")
+NO_TORCH = "torch is not installed: run `pip install torch`"
 
 
 @dataclass(frozen=True)
@@ -87,12 +90,36 @@ class Recipe:
         return option in self.options or (self.open_ended and option not in PIECES)
 
 
-def estimator(spec: EstimatorLike, /, **options: Any) -> Estimator:
-    """An estimator from a catalogue name, `file.py:function`, a function, a trainer, or another estimator.
+# Each gives the recipe for a name and the whole spelling, or None if the name is not one of its own.
+NAMED: list[Callable[[str, str], Recipe | None]] = []
+# The same for a function, its name and its settings. One that none claims is a NumPy advantage.
+FUNCTIONS: list[Callable[[Any, str, Mapping[str, Any]], Recipe | None]] = []
 
-    A function is a NumPy advantage or a torch loss. Options are the entry's or function's own, a `label` to
-    show in place of its name, or any of: aggregation, ratio, correction, kl, beta, entropy_bonus, dynamic,
-    groups_per_batch and, for a torch loss, advantage. Options written in the spelling win over these.
+
+def estimator(spec: EstimatorLike, /, **options: Any) -> Estimator:
+    """Build an estimator.
+
+    Args:
+        spec: a spelling such as `"grpo(eps=0)"`, `"file.py:function"` or `"trl(loss_type=dapo)"`; a NumPy
+            advantage or a torch loss; or another estimator. Names ignore case, and `_` stands for `-`.
+        **options: the entry's or the function's own, or any of these. Those in the spelling win.
+
+            - `label`: a name to show in tables and figures.
+            - `aggregation`: how a response's token terms become its loss, such as `"batch-mean"`.
+            - `ratio`: the rule on π/π_old, such as `"clip(high=0.28)"`, or a NumPy function.
+            - `correction`: an importance weight on π_old/sampler.
+            - `kl`, `beta`: a KL term such as `"k3-loss"`, and its weight.
+            - `entropy_bonus`: the weight on each visited position's entropy over the vocabulary.
+            - `dynamic`: draw a group again while its rewards are all equal.
+            - `groups_per_batch`: how many groups share the batch's normalisers; by default `"inf"`, the
+              limit of a large batch.
+            - `control`: `"best"`, `"learned"` or a table of G numbers, to subtract a baseline that is read
+              from the group's other responses.
+            - `mask_truncated`: give no weight to a response that is cut at the length limit.
+            - `advantage`: for a torch loss that takes advantages, a name or a NumPy function.
+
+    Returns:
+        The estimator, which every function that takes a spelling also takes.
     """
     return resolve(spec, options).with_options(options).build({}, {})
 
@@ -153,27 +180,33 @@ def resolve(
             spec, getattr(spec, "name" if isinstance(spec, Estimator) else "__name__", repr(spec)), settings
         )
     name, spelled = parse_call(spec)
-    key = ALIASES.get(canonical(name), canonical(name))
+    if (meant := ALIASES.get(canonical(name))) is not None:
+        name, implied = parse_call(meant)
+    else:
+        implied = {}
+    key, found = canonical(name), None
     if names_a_file(name):
         found = _of_object(_loaded(name), spec, settings | spelled)
     elif key in CATALOGUE:
-        entry = CATALOGUE[key]
-        found = Recipe(
-            spec, lambda own: call(key, entry.build, own) if own else _plain(key), frozenset(entry.options)
-        )
-    elif key in trainer_names():
-        found = Recipe(
-            spec,
-            partial(losses.of_trainer, key, spec),
-            frozenset({"beta", "separable"}),
-            _SHARED,
-            open_ended=True,
-        )
+        found = _of_entry(key, spec, implied)
     else:
+        found = next(filter(None, (spelling(key, spec) for spelling in NAMED)), None)
+    if found is None:
         hint = "`rl4llm list` shows all; your own is given as file.py:function."
         known = [*others, *CATALOGUE]
         raise unknown("estimator" if len(known) == len(CATALOGUE) else "method", name, known, hint)
     return found.with_options(spelled)
+
+
+def _of_entry(key: str, name: str, implied: Mapping[str, Any]) -> Recipe:
+    """`implied` are the pieces in which a trainer's name differs from the entry."""
+    entry = CATALOGUE[key]
+
+    def make(own: dict[str, Any]) -> Estimator:
+        built = call(key, entry.build, own) if own else _plain(key)
+        return _with_pieces(built, dict(implied), False) if implied else built
+
+    return Recipe(name, make, frozenset(entry.options))
 
 
 @cache
@@ -186,7 +219,7 @@ def _loaded(spec: str) -> Any:
         return load_object(spec)
     except UsageError as error:
         if isinstance(cause := error.__cause__, ImportError) and (cause.name or "").split(".")[0] == "torch":
-            raise UsageError(f"{spec} imports torch, and {losses.NO_TORCH}") from error
+            raise UsageError(f"{spec} imports torch, and {NO_TORCH}") from error
         raise
 
 
@@ -195,14 +228,10 @@ def _of_object(found: Any, name: str, settings: Mapping[str, Any]) -> Recipe:
         return Recipe(name, lambda own: found, pieces=WHOLE_LOSS if found.whole_loss else COMPOSITION)
     if not callable(found):
         raise UsageError(f"{name} is a {type(found).__name__}: name a function that takes `rewards`")
+    if claimed := next(filter(None, (spelling(found, name, settings) for spelling in FUNCTIONS)), None):
+        return claimed
     options = frozenset(parameters_of(found).keys() - set(INPUTS))
-    if losses.is_for_torch(found, settings):
-        pieces = WHOLE_LOSS if losses.takes_advantages(found) else _SHARED
-        own = options - {"advantages", "token_advantages", "logits", "total_tokens"} | {"separable"}
-        return Recipe(
-            name, partial(losses.of_function, found, name), own, pieces, open_ended=losses.takes_any(found)
-        )
-    return Recipe(name, lambda own: Estimator(Function(found, name, own)), options)
+    return Recipe(name, lambda own: Estimator(Function.of(found, name, own)), options)
 
 
 def _with_pieces(built: Estimator, pieces: dict[str, Any], with_kl: bool) -> Estimator:
@@ -215,6 +244,8 @@ def _with_pieces(built: Estimator, pieces: dict[str, Any], with_kl: bool) -> Est
                 f"--advantage takes a name or a NumPy function, and {source.name} is a whole loss"
             )
         pieces |= {"advantage": source.advantage, "whiten": source.whiten}
+    if "control" in pieces:
+        pieces["control"] = control(pieces["control"])
     if "ratio" in pieces:
         pieces["ratio"] = ratio_rule(pieces["ratio"])
     if "correction" in pieces:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import replace
-from itertools import count
 from typing import Any
 
 import numpy as np
@@ -12,21 +11,21 @@ from torch.overrides import TorchFunctionMode
 
 from rl4llm.core.arrays import Array
 from rl4llm.errors import UsageError
-from rl4llm.estimators.advantages.function import brief
 from rl4llm.estimators.batch import Batch
-from rl4llm.estimators.inputs import file_of
 from rl4llm.losses.call import Call, working_call
 from rl4llm.losses.estimator import Ascent
 from rl4llm.losses.inputs import EOS_NAMES, PAD_NAMES
 from rl4llm.losses.precision import Lifted
 from rl4llm.losses.script import Outcome, Script
 from rl4llm.losses.staging import script_of, trial_script, variations
-from rl4llm.usercode.chance import Dice
-from rl4llm.usercode.loading import describe
+from rl4llm.usercode.calling import brief, failure
+from rl4llm.usercode.state import untouched
 
 # What a group is forecast to take: where torch.vmap can run the loss, and where it is called batch by batch.
 _MAPPED, _LOOPED = 2e-5, 4e-4
 _DIFFERENTIATED = ("logprobs", "entropies", "logits")
+# A sum this small beside the largest entry is rounding.
+_ROUNDING = {"float64": 1e-9, "float32": 1e-6}
 # How many calls' graphs are kept for one backward pass.
 _BLOCK = 512
 # What a batch must hold for a function that names one of these.
@@ -45,25 +44,28 @@ class FunctionCode:
     def __init__(self, call: Call, name: str) -> None:
         if call.names("teacher_logits", "teacher_logprobs"):
             raise UsageError(f"{name} needs a teacher, which these tasks lack: `rl4llm audit` can check it")
-        self.name, self.call, self._seeds = name, call, count()
+        self.name, self.call = name, call
         self.function: Callable[..., Any] | None = call.function
         self.reads = frozenset({"logprobs", *(read for read, names in _READS.items() if call.names(*names))})
-        self._mapped = self._shift_free = False
+        self._mapped = False
+        self.knows_groups = call.names("group_size", "group_ids", "advantages", "token_advantages")
+        with untouched(call.function):
+            self._try()
+
+    def _try(self) -> None:
         trial, other = self._working()
+        self.group_size = trial.rows
         with _Narrow() as narrow:
             found = self._one_by_one(trial, 1)
             self.gives_advantages = found.loss is None
             moves = [self._moves(each) for each in variations(trial, other)]
         if not self.gives_advantages and not any(moves):
             raise UsageError(
-                f"{name} has no gradient in logprobs, entropies or logits: "
+                f"{self.name} has no gradient in logprobs, entropies or logits: "
                 "look for a detach(), an item() or torch.no_grad() on the way to the loss"
             )
         self.call = self.call.having(lifted=bool(narrow.found - {torch.float32}))
         self.precision = "float32" if narrow.found else "float64"
-        if found.logit_gradient is not None:
-            sums, largest = found.logit_gradient.sum(-1), np.abs(found.logit_gradient).max()
-            self._shift_free = np.abs(sums).max() <= 1e-6 * largest
         self._mapped = self._can_be_mapped(trial, other)
         self.seconds_per_group = _MAPPED if self._mapped else _LOOPED
 
@@ -79,7 +81,7 @@ class FunctionCode:
             except (Exception, SystemExit) as error:
                 first = first or error
         assert first is not None
-        raise UsageError(f"{self.name} raised {describe(first, file_of(self.function))}") from first
+        raise UsageError(f"{self.name} raised {failure(first, self.function)}") from first
 
     def _moves(self, trial: Script) -> bool:
         """A failure is no fault here, since the task may have no such group."""
@@ -97,10 +99,10 @@ class FunctionCode:
         """A function with state might keep vmap's tensors, so only one with none, and no dice, gets them."""
         if not self._stackable or self.call.conventions.total_as_int:
             return False
-        dice = Dice(self.call.function)
-        first, _, again = (self._run(each, 1).gradient(each) for each in (trial, other, trial))
-        if dice.rolled or not np.array_equal(first, again):
-            return False
+        with untouched(self.call.function) as before:
+            first, _, again = (self._run(each, 1).gradient(each) for each in (trial, other, trial))
+            if before.changed or not np.array_equal(first, again):
+                return False
         with suppress(Exception):
             mapped = self._stacked(trial, 1, mapped=True).gradient(trial)
             return bool(np.allclose(mapped, first, 1e-5, 1e-9 * np.abs(first).max()))
@@ -118,7 +120,8 @@ class FunctionCode:
         tokens, logits = found.weights, None
         if found.logit_gradient is not None:
             tokens, logits = np.zeros(tokens.shape), found.logit_gradient
-            if self._shift_free:
+            # A loss that ignores a shift of the logits has a gradient that sums to zero.
+            if np.abs(logits.sum(-1)).max() <= _ROUNDING[self.precision] * np.abs(logits).max():
                 logits = _summing_to_zero(logits, script.tables["current"])
         elif found.entropy_weights is not None:
             logits = replace(found, weights=np.zeros(tokens.shape)).gradient(script)
@@ -153,14 +156,18 @@ class FunctionCode:
         except UsageError:
             raise
         except (Exception, SystemExit) as error:
-            raise UsageError(f"{self.name} raised {describe(error, file_of(self.function))}") from error
+            raise UsageError(f"{self.name} raised {failure(error, self.function)}") from error
 
     def _one_by_one(self, script: Script, batches: int) -> Outcome:
+        """Each call is seeded from torch's generator, which moves on only if the function drew from it."""
+        found, drew = [], False
         with torch.random.fork_rng(devices=()):
-            found = [
-                self.call.having(seed=next(self._seeds)).run(script.take(rows))
-                for rows in np.arange(script.rows).reshape(batches, -1)
-            ]
+            seeds = torch.randint(2**31, (batches,)).tolist()
+            for seed, rows in zip(seeds, np.arange(script.rows).reshape(batches, -1), strict=True):
+                found.append(self.call.having(seed=seed).run(script.take(rows)))
+                drew |= not torch.get_rng_state().equal(torch.Generator().manual_seed(seed).get_state())
+        if drew:
+            torch.randint(2**31, (batches,))
         self._require(np.isfinite([each.loss or 0.0 for each in found]), "returned", script)
         weights, entropies, logits = (
             None

@@ -4,36 +4,26 @@ A target has a vocabulary of its own, tells rows apart by their tokens, and want
 at each position the sampled token trades places with a label. Probabilities and lengths are kept.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 
 from rl4llm.core.arrays import Array
 from rl4llm.errors import Rl4llmError, UsageError
-from rl4llm.estimators.advantages.function import brief
 from rl4llm.estimators.batch import POLICIES, Batch
 from rl4llm.losses.estimator import Ascent
-from rl4llm.losses.sandbox import sandbox
 from rl4llm.losses.script import ROLES, Script
 from rl4llm.losses.staging import NEVER
 from rl4llm.losses.target import CannotShow, Feature, Target
-from rl4llm.trainers import load_target
+from rl4llm.usercode.calling import brief
 from rl4llm.usercode.loading import describe
-
-
-@contextmanager
-def trainer(name: str, settings: dict[str, Any]) -> Iterator[Target]:
-    """An installed trainer. The setting `config` names a file of its options, and `trainer` one of TRL's."""
-    own = dict(settings)
-    config, chosen = own.pop("config", None), own.pop("trainer", None)
-    with sandbox() as folder:
-        yield load_target(name, settings=own, config=config, trainer=chosen, workdir=folder)
 
 
 class TargetCode:
     function: Callable[..., Any] | None = None
+    knows_groups = True
 
     def __init__(self, opened: Callable[[], AbstractContextManager[Target]], name: str) -> None:
         """`opened` gives the target, ready to run, for as long as a `with` block lasts."""
@@ -46,6 +36,7 @@ class TargetCode:
             )
         self.gives_advantages, self.seconds_per_group = traits.kind == "advantage", traits.seconds_per_call
         self.precision = "float32" if traits.float32 else "float64"
+        self.group_size = traits.group_size or 4
         own = {"reference"} if Feature.REF in traits.features else set()
         self.reads = frozenset({"logprobs", "tokens", "distributions", *own})
 

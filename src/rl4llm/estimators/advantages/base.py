@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from rl4llm.core.arrays import Array
-from rl4llm.core.policy import Policy
+from rl4llm.core.policy import Policies, Policy
 from rl4llm.core.task import Task
 from rl4llm.estimators.batch import OPTIONAL_INPUTS, Batch, Group
 from rl4llm.estimators.edges import Recursion
@@ -38,6 +38,11 @@ class Structure:
         shift_free: adding a constant to the final reward changes nothing, so the engine may do so.
         source: (function, noise) if `values` is function(task, policy), plus any noise(shape).
         code: users' functions that it calls, once per group. The engine checks them for chance and counts.
+        across_groups: it reads the batch's other groups, and must be shown them whole. This one is no promise
+            but a need: without it, an advantage is taken to be a function of one group.
+        in_the_limit: gives the advantage of one group that it then equals in a large batch, from the task
+            (less any KL term in the reward), the policies and the group size.
+        alone: a simpler advantage that it equals in a batch of one group.
     """
 
     reads: frozenset[str] = OPTIONAL_INPUTS
@@ -55,6 +60,9 @@ class Structure:
     shift_free: bool = False
     source: tuple[Callable[..., Any], Callable[[tuple[int, ...]], Array] | None] | None = None
     code: tuple[Callable[..., Any], ...] = ()
+    across_groups: bool = False
+    in_the_limit: "Callable[[Task, Policies, int], Advantage] | None" = None
+    alone: "Advantage | None" = None
 
 
 def by_counts(*classes: str, **more: Any) -> Structure:
@@ -82,6 +90,11 @@ class Advantage(Piece, ABC):
     def min_group(self) -> int:
         """The smallest group on which it is defined."""
         return 1
+
+    @property
+    def extra_rollouts(self) -> int:
+        """The responses that a trainer generates for it besides the group."""
+        return 0
 
     def values(self, task: Task, policy: Policy) -> Array | None:
         """The table that fills `Batch.values`: per state or per edge, (prompt, state[, token])."""

@@ -10,24 +10,16 @@ from typing import TypeAlias
 import numpy as np
 
 from rl4llm.core import passes
-from rl4llm.core.arrays import Array, PerEdge, PerState, divide, dots, row_sums
-from rl4llm.core.network import NetworkPolicy
+from rl4llm.core.arrays import Array, PerState, divide, dots, row_sums
 from rl4llm.core.policy import Policy
 from rl4llm.core.task import Task
 from rl4llm.metrics import action_values, node_values
 
-
-def shares_positions(task: Task, policy: Policy) -> bool:
-    """Whether two tokens of a response can read the same parameters."""
-    if policy.rows is None or isinstance(policy, NetworkPolicy):
-        return policy.rows is not None
-    positions, found = task.language.positions, np.zeros(policy.params.shape[1], dtype=int)
-    found[policy.rows] = positions
-    return bool((found[policy.rows] != positions).any())
+Baseline: TypeAlias = Callable[[Task, Policy], Array]
 
 
 def parameter_optimal(task: Task, policy: Policy) -> Array:
-    """b* for each prompt, with s the score in the policy's parameters."""
+    """E[r·‖s‖²]/E[‖s‖²] for each prompt, with s the score in the parameters (Greensmith et al. 2004)."""
     language = task.language
     reach, values = passes.forward(language, policy.probs), node_values(task, policy)
     flows, along = passes.flows(language, policy, reach), task.edge_rewards
@@ -36,43 +28,8 @@ def parameter_optimal(task: Task, policy: Policy) -> Array:
     if along is not None:
         so_far = passes.forward(language, policy.probs, language.per_move(flows) * along)
         earned, ahead = passes.flows(language, policy, so_far), ahead + task.mean_edge_rewards
-    if isinstance(policy, NetworkPolicy):
-        added = _added_on_a_tree(task, policy)
-        energy, paid = flows * added, earned * added
-    elif not shares_positions(task, policy):
-        energy, paid = flows * policy.score_norms, earned * policy.score_norms
-    else:
-        from rl4llm.core.revisits import along_scores, earlier_gradients
-
-        amounts = [flows] if along is None else [flows, earned]
-        sums = earlier_gradients(language, policy, policy.probs, amounts, tally=along)
-        crossed = [2 * policy.probs * along_scores(policy, each) for each in sums]
-        energy = flows * policy.score_norms + crossed[0]
-        paid = earned * policy.score_norms + (0.0 if along is None else crossed[1])
-    return divide(dots(energy, ahead) + paid.sum((1, 2)), energy.sum((1, 2)))
-
-
-def _added_on_a_tree(task: Task, policy: NetworkPolicy) -> PerEdge:
-    language, (prompts, states, vocab) = task.language, policy.probs.shape
-    # Each token's score in its state's logits, (prompt, state, token, logit).
-    scores = np.stack(
-        [policy.score(np.broadcast_to(row, policy.probs.shape)) for row in np.eye(vocab)], axis=2
-    )
-    places, written = np.nonzero(language.next_state >= 0), np.zeros(states, dtype=int)
-    written[language.next_state[places]] = places[2] // language.branches
-    added = np.zeros((prompts, states, vocab))
-    for position, layer in enumerate(language.layers):
-        own, later = scores[:, layer], slice(layer.stop, None)
-        added[:, layer] += np.vecdot(own @ policy.overlaps[:, layer, position], own)
-        if layer.stop < states:
-            earlier = scores[:, policy.paths[later, position], written[policy.paths[later, position + 1]]]
-            added[:, later] += (
-                2 * (scores[:, later] @ (policy.overlaps[:, later, position] @ earlier[..., None]))[..., 0]
-            )
-    return added
-
-
-Baseline: TypeAlias = Callable[[Task, Policy], Array]
+    energy, *paid = policy.added_squares(language, [flows] if along is None else [flows, earned], along)
+    return divide(dots(energy, ahead) + sum(each.sum((1, 2)) for each in paid), energy.sum((1, 2)))
 
 
 def state_value(task: Task, policy: Policy) -> PerState:

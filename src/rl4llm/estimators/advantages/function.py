@@ -1,16 +1,15 @@
 """A user's NumPy function of one group, as an advantage."""
 
 import difflib
-import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from rl4llm.core.arrays import Array
-from rl4llm.errors import UsageError, unknown
+from rl4llm.errors import UsageError
 from rl4llm.estimators.advantages.base import Advantage, Structure
 from rl4llm.estimators.batch import OPTIONAL_INPUTS, Batch, Group
 from rl4llm.estimators.inputs import (
@@ -20,61 +19,53 @@ from rl4llm.estimators.inputs import (
     POLICY_INPUTS,
     RATIO_INPUTS,
     RESPONSE_INPUTS,
-    file_of,
     is_marked,
-    parameters_of,
 )
-from rl4llm.usercode.loading import describe
+from rl4llm.usercode.calling import UserFunction, as_numbers, bind, brief, parameters_of
 
 
 @dataclass(frozen=True, eq=False)
 class Function(Advantage):
-    """Calls `function` once per group, on copies, and checks what it returns."""
+    """Calls a function once per group, on copies, and checks what it returns. Get one from `Function.of`."""
 
-    function: Callable[..., Any]
-    name: str
-    settings: Mapping[str, Any] = field(default_factory=dict)
-    # The input that each parameter receives.
-    wiring: dict[str, str] = field(init=False)
-    positional: tuple[str, ...] = field(init=False)
+    user: UserFunction
 
-    def __post_init__(self) -> None:
-        parameters = parameters_of(self.function)
-        wiring = {name: name for name in parameters if name in INPUTS}
-        for name in self.settings:
-            if name in wiring or name not in parameters:
-                raise unknown(f"option of {self.name},", name, parameters.keys() - wiring.keys())
-        for place, (name, parameter) in enumerate(parameters.items()):
-            if name in wiring or name in self.settings or parameter.default is not parameter.empty:
-                continue
-            if name in (*LOSS_INPUTS, *RATIO_INPUTS):
-                owner = "a torch loss" if name in LOSS_INPUTS else "a --ratio rule"
+    @classmethod
+    def of(cls, function: Callable[..., Any], name: str, settings: Mapping[str, Any]) -> "Function":
+        """A first parameter whose name means nothing else, such as `r`, gets the rewards."""
+
+        def unnamed(parameter: str, place: int) -> str:
+            if parameter in (*LOSS_INPUTS, *RATIO_INPUTS):
+                owner = "a torch loss" if parameter in LOSS_INPUTS else "a --ratio rule"
                 raise UsageError(
-                    f"{self.name} takes {name!r}, an input of {owner}, which it is not: "
+                    f"{name} takes {parameter!r}, an input of {owner}, which it is not: "
                     f"name it rewards if that is what it is, or choose from {', '.join(INPUTS)}"
                 )
-            near = difflib.get_close_matches(name, INPUTS, n=1)
-            if (
-                place == 0
-                and "rewards" not in wiring
-                and near in ([], ["rewards"])
-                and name not in OTHER_NAMES
-            ):
-                wiring[name] = "rewards"
-                continue
+            near = difflib.get_close_matches(parameter, INPUTS, n=1)
+            free = "rewards" not in parameters_of(function) and parameter not in OTHER_NAMES
+            if place == 0 and free and near in ([], ["rewards"]):
+                return "rewards"
             fix = f"did you mean {near[0]}? Otherwise" if near else f"it can name {', '.join(INPUTS)};"
             raise UsageError(
-                f"{self.name} takes {name!r}, which is no input: {fix} pass it with --set {name}=VALUE"
+                f"{name} takes {parameter!r}, which is no input: {fix} pass it with --set {parameter}=VALUE"
             )
-        if not wiring:
-            raise UsageError(f"{self.name} takes no input: give it a parameter named rewards")
-        positional = (name for name in wiring if parameters[name].kind is inspect.Parameter.POSITIONAL_ONLY)
-        object.__setattr__(self, "wiring", wiring)
-        object.__setattr__(self, "positional", tuple(positional))
+
+        user = bind(function, name, INPUTS, settings, unnamed=unnamed)
+        if not user.inputs:
+            raise UsageError(f"{name} takes no input: give it a parameter named rewards")
+        return cls(user)
+
+    @property
+    def function(self) -> Callable[..., Any]:
+        return self.user.function
+
+    @property
+    def name(self) -> str:
+        return self.user.name
 
     @property
     def inputs(self) -> tuple[str, ...]:
-        return tuple(self.wiring.values())
+        return self.user.inputs
 
     @property
     def per_response(self) -> bool:
@@ -111,13 +102,11 @@ class Function(Advantage):
         """The results for inputs of shape (group, member, ...), as (group, member, 1 or `longest`)."""
         rewards, lengths = groups["rewards"], groups["lengths"]
         # One copy for all groups: each call gets a row of its own to edit.
-        copies = {parameter: np.array(groups[name]) for parameter, name in self.wiring.items()}
+        copies = {name: np.array(groups[name]) for name in self.inputs}
         results = np.zeros((*rewards.shape, 1))
         with np.errstate(all="ignore"):
             for index in range(len(rewards)):
-                result = self._one(
-                    {parameter: array[index] for parameter, array in copies.items()}, rewards[index]
-                )
+                result = self._one({name: array[index] for name, array in copies.items()}, rewards[index])
                 if result.shape == rewards.shape[1:]:
                     results[index] = result[:, None]
                     continue
@@ -136,16 +125,8 @@ class Function(Advantage):
         return results
 
     def _one(self, inputs: dict[str, Array], rewards: Array) -> Array:
-        try:
-            result = self.function(*[inputs.pop(name) for name in self.positional], **inputs, **self.settings)
-        except (Exception, SystemExit) as error:
-            cause = describe(error, file_of(self.function))
-            raise UsageError(f"{self.name} raised {cause} for rewards {brief(rewards)}") from error
-        try:
-            array = np.asarray(result)
-        except (ValueError, TypeError, RuntimeError):
-            array = np.asarray(None)
-        if array.dtype.kind not in "fiub":
+        result = self.user(inputs, lambda: f" for rewards {brief(rewards)}")
+        if (array := as_numbers(result)) is None:
             raise UsageError(
                 f"{self.name} returned {type(result).__name__}: return one real number per response"
             )
@@ -168,8 +149,3 @@ class Function(Advantage):
 
 def _input(batch: Batch, name: str) -> Array:
     return batch.logprobs_of(POLICY_INPUTS[name]) if name in POLICY_INPUTS else batch.input(name)
-
-
-def brief(rewards: Array) -> str:
-    shown = ", ".join(f"{reward:.4g}" for reward in rewards[:16])
-    return f"[{shown}{', ...' if len(rewards) > 16 else ''}]"

@@ -10,9 +10,12 @@ from rl4llm.core.policy import Policy
 from rl4llm.core.task import Task
 from rl4llm.core.ties import tied_totals
 from rl4llm.errors import number, whole
-from rl4llm.estimators.advantages.base import REWARD_SUMS, GroupAdvantage, Structure, by_counts
-from rl4llm.estimators.advantages.baselines import SHIFTING, Baseline
-from rl4llm.estimators.batch import Group
+from rl4llm.estimators.advantages.base import REWARD_SUMS, Advantage, GroupAdvantage, Structure, by_counts
+from rl4llm.estimators.advantages.baselines import SHIFTING, Baseline, greedy_reward
+from rl4llm.estimators.batch import Batch, Group
+
+# Responses that are all certain then count equally.
+_LEAST_ENERGY = 1e-200
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,10 @@ class Reward(GroupAdvantage):
             shift_free=self.baseline in SHIFTING,
             source=None if self.baseline is None else (self.baseline, None),
         )
+
+    @property
+    def extra_rollouts(self) -> int:
+        return int(self.baseline is greedy_reward)
 
     def of_group(self, group: Group) -> Array:
         return group.rewards - group.baseline
@@ -177,7 +184,9 @@ class BestOnly(Standardised):
 class LeaveOneOutStandardised(GroupAdvantage):
     """A = (r − m)/(s + eps), with m and s the mean and deviation of the others: NeMo-RL's default.
 
-    Where the others are all equal, s is 0 and r − m is not divided.
+    Where the others are all equal, s is 0 and r − m is not divided. NeMo-RL's own float32 arithmetic can
+    leave rounding dust in s there and divide by it: seven rewards of 0.3 and one of 1 gave an advantage of
+    7,428. This is the formula, without that fault.
     """
 
     ddof: int = 1
@@ -245,3 +254,62 @@ class Overlong(GroupAdvantage):
         costs = self.penalty * np.clip((limit - group.lengths) / (self.buffer or limit / 5) - 1, -1, 0)
         costs, rewards = np.broadcast_arrays(costs, group.rewards)
         return self.inner.of_group(replace(group, rewards=tied_totals(costs, np.abs(costs), rewards)))
+
+
+@dataclass(frozen=True)
+class InverseLength(GroupAdvantage):
+    """`inner`'s advantage times len^(−alpha), over the group's mean of that (VL Norm, arXiv:2509.07558)."""
+
+    inner: GroupAdvantage
+    alpha: float = 1.0
+
+    def __post_init__(self) -> None:
+        number("alpha", self.alpha, 0, 1)
+
+    @property
+    def structure(self) -> Structure:
+        inner = self.inner.structure
+        if not inner.counted or inner.source is not None:
+            return Structure()
+        return by_counts("lengths", *inner.classes, shift_free=inner.shift_free)
+
+    @property
+    def min_group(self) -> int:
+        return self.inner.min_group
+
+    def of_group(self, group: Group) -> Array:
+        weights = np.maximum(group.lengths, 1.0) ** -self.alpha
+        return self.inner.of_group(group) * weights / group.mean(weights)
+
+
+@dataclass(frozen=True)
+class LeaveOneOutOptimal(Advantage):
+    """A = r − Σ r_j·‖s_j‖²/Σ ‖s_j‖² over the other responses j (after Greensmith et al. 2004).
+
+    A response's ‖s‖² is the sum of 1 − 2π + Σπ² over its tokens: its squared score in the logits.
+    """
+
+    @property
+    def structure(self) -> Structure:
+        return Structure(frozenset({"logprobs", "sum_pi_squared"}), symmetric=True, shift_free=True)
+
+    @property
+    def min_group(self) -> int:
+        return 2
+
+    def __call__(self, batch: Batch) -> Array:
+        assert batch.sum_pi_squared is not None
+        logprobs = batch.logprobs_of("current")
+        # The true value lies between these bounds, which keep their digits at a nearly certain token.
+        least = np.expm1(logprobs) ** 2
+        squares = np.clip(1 - 2 * np.exp(logprobs) + batch.sum_pi_squared, least, 2 * least)
+        energy, above = np.maximum(squares.sum(-1), _LEAST_ENERGY), batch.group.above_lowest
+        return (above - over_others(energy * above) / over_others(energy))[..., None]
+
+
+def over_others(values: Array) -> Array:
+    """The sum along the last axis with each entry left out in turn, of which it leaves no rounding."""
+    before, after = np.zeros((2, *values.shape))
+    before[..., 1:] = values[..., :-1].cumsum(-1)
+    after[..., :-1] = values[..., :0:-1].cumsum(-1)[..., ::-1]
+    return before + after

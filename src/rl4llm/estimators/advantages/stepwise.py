@@ -6,7 +6,7 @@ import numpy as np
 
 from rl4llm.core import passes
 from rl4llm.core.arrays import Array, PerEdge, PerMove, divide
-from rl4llm.core.policy import Policy
+from rl4llm.core.policy import Policies, Policy
 from rl4llm.core.task import Task
 from rl4llm.errors import number, whole
 from rl4llm.estimators.advantages.base import Advantage, Structure
@@ -186,7 +186,23 @@ class TopEntropy(Advantage):
     @property
     def structure(self) -> Structure:
         inner = self.inner.structure
-        return Structure(reads=inner.reads | {"entropies"}, symmetric=inner.symmetric, code=inner.code)
+        return Structure(
+            reads=inner.reads | {"entropies"},
+            symmetric=inner.symmetric,
+            code=inner.code,
+            across_groups=True,
+            in_the_limit=None if inner.across_groups else self._limit,
+        )
+
+    def _limit(self, task: Task, policies: Policies, size: int) -> Advantage:
+        language = task.language
+        visits = passes.forward(language, policies.sampler.probs)[:, : language.n_states]
+        visits = task.prompt_weights[:, None] * visits
+        entropies = policies.current.entropies[visits > 0]
+        order = entropies.argsort()
+        below = visits[visits > 0][order].cumsum()
+        place = below.searchsorted((1 - self.share) * below[-1] * (1 - _ROUNDING))
+        return AboveEntropy(self.inner, float(entropies[order[place]]))
 
     @property
     def min_group(self) -> int:
@@ -203,3 +219,25 @@ class TopEntropy(Advantage):
         rank = np.ceil((1 - self.share) * last * (1 - _ROUNDING)).astype(int)
         least = np.take_along_axis(np.sort(real), rank, -1)[..., None, None]
         return self.inner(batch) * (batch.entropies >= least * (1 - _ROUNDING))
+
+
+@dataclass(frozen=True)
+class AboveEntropy(Advantage):
+    """`inner`'s advantage where the entropy is at least `least`: `TopEntropy` in a large batch."""
+
+    inner: Advantage
+    least: float
+
+    @property
+    def structure(self) -> Structure:
+        inner = self.inner.structure
+        return Structure(
+            inner.reads | {"entropies"}, separable=inner.separable, symmetric=inner.symmetric, code=inner.code
+        )
+
+    def values(self, task: Task, policy: Policy) -> Array | None:
+        return self.inner.values(task, policy)
+
+    def __call__(self, batch: Batch) -> Array:
+        assert batch.entropies is not None
+        return self.inner(batch) * (batch.entropies >= self.least * (1 - _ROUNDING))

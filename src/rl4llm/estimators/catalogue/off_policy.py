@@ -30,7 +30,8 @@ def _with_rule(
         )
 
     named = partial(Parameter, kind=Parameter.KEYWORD_ONLY)
-    build.__signature__ = Signature([named(key, default=x) for key, x in (own | defaults(rule)).items()])  # type: ignore[attr-defined]
+    options = [named(key, default=x) for key, x in (own | defaults(rule)).items()]
+    build.__signature__ = Signature(options)  # type: ignore[attr-defined]
     return build
 
 
@@ -40,41 +41,69 @@ def _centred() -> Advantage:
 
 ENTRIES = {
     "dppo-tv": Entry(
-        _with_rule("dppo-tv"), "dapo, bounding the change in probability", "arXiv:2602.04879", "shift scale"
+        _with_rule("dppo-tv"),
+        "dapo, bounding the change in probability",
+        "arXiv:2602.04879",
+        "shift scale",
+        notes="The bounds of 0.15 and the cap of 10,000 are those of verl's example.",
     ),
-    "dppo-kl": Entry(_with_rule("dppo-kl"), "dapo, bounding a binary KL", "arXiv:2602.04879", "shift scale"),
+    "dppo-kl": Entry(
+        _with_rule("dppo-kl"),
+        "dapo, bounding a binary KL",
+        "arXiv:2602.04879",
+        "shift scale",
+        notes="The bounds of 0.05 and the cap of 10,000 are those of verl's example.",
+    ),
     "prime-rl": Entry(
         _with_rule("prime-rl", _centred),
         "(r − r̄)/(batch's mean len), dppo-tv against the sampler",
         "prime-rl",
         "shift",
+        notes="It is prime-rl's default loss, with its bounds and tau.",
     ),
     "off-policy-mask": Entry(
         _with_rule("off-policy-mask"),
         "dapo, dropping stale responses with A < 0",
         "arXiv:2512.02556",
         "shift scale",
+        notes="As TRL's off_policy_mask_threshold, around a clip of 0.2.",
     ),
     "geometric-mask": Entry(
         _with_rule("geometric-mask"),
         "dapo, dropping responses unlike the trainer's",
         "NeMo-RL, OpenRLHF",
         "shift scale",
+        notes="It is a correction beside a clip of 0.2. The bounds suit long responses, and drop most short "
+        "ones.",
     ),
     "vespo": Entry(
-        _with_rule("vespo"), "dapo, with a smooth weight per response", "arXiv:2602.10693", "shift scale"
+        _with_rule("vespo"),
+        "dapo, with a smooth weight per response",
+        "arXiv:2602.10693",
+        "shift scale",
+        notes="With a correction, TRL puts the corrected ratios inside W. Here the correction multiplies "
+        "the result.",
     ),
     "gmpo": Entry(
         _with_rule("gmpo", aggregation=RESPONSE_MEAN),
         "grpo, with the geometric mean of clipped ratios",
         "arXiv:2507.20673",
         "shift scale",
+        notes="The bounds of 0.4 are the paper's. verl's default is 0.2.",
     ),
     "quadratic-penalty": Entry(
-        _with_rule("quadratic-penalty"), "dapo, with −tau·log ρ for a clip", "verl", "shift scale"
+        _with_rule("quadratic-penalty"),
+        "dapo, with −tau·log ρ for a clip",
+        "verl",
+        "shift scale",
+        notes="It is verl's dro, which has no default for tau.",
     ),
     "kimi": Entry(
-        _with_rule("kimi", _centred, TOKEN_SUM), "r − r̄ − tau·Σ log ρ", "arXiv:2501.12599", "aligned shift"
+        _with_rule("kimi", _centred, TOKEN_SUM),
+        "r − r̄ − tau·Σ log ρ",
+        "arXiv:2501.12599",
+        "aligned shift",
+        notes="The squared error is divided by 2·tau.",
     ),
 }
 ALIASES = {alias: name for alias, name in RULE_ALIASES.items() if name in ENTRIES}

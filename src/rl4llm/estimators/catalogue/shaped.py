@@ -15,12 +15,18 @@ ENTRIES = {
         "(R_t − its mean weighted by Σ ‖s‖² so far)/(batch's mean len)",
         "arXiv:2602.07078",
         "",
+        notes="The mean is over the responses that reach the position, with scores under the old policy. A "
+        "response that is left alone has no baseline. verl also weights by a squared correction, if "
+        "there is one. It reads the whole group's tokens, so it is exact only on tiny tasks.",
     ),
     "leave-one-out-deviation": Entry(
         lambda ddof=1, eps=1e-6: Estimator(LeaveOneOutStandardised(ddof, eps), BATCH_MEAN, Clip()),
         "(r − others' mean)/(others' σ)/(batch's mean len)",
         "NeMo-RL",
         "shift",
+        notes="Where the others all tie it is not divided. NeMo-RL means the same, but in its float32 the "
+        "deviation can be rounding dust there: seven rewards of 0.3 and one of 1 gave an advantage of "
+        "7,428. This entry does not model that fault.",
     ),
     "top-entropy": Entry(
         lambda share=0.2, ddof=1, eps=1e-4: Estimator(
@@ -29,6 +35,8 @@ ENTRIES = {
         "dapo on the share of tokens with most entropy",
         "arXiv:2506.01939",
         "shift scale",
+        notes="It keeps the tokens whose entropy is at or above the batch's 1 − share quantile, with all "
+        "ties. TRL's top_entropy_quantile is taken over a micro-batch. It has DAPO's clip.",
     ),
     "dapo-overlong": Entry(
         lambda buffer=None, limit=None, penalty=1.0, ddof=1, eps=1e-4: Estimator(
@@ -37,12 +45,15 @@ ENTRIES = {
         "dapo on r less a cost for lengths near the limit",
         "arXiv:2503.14476",
         "shift",
+        notes="The cost grows from 0 to the penalty over the last `buffer` tokens before `limit`. These "
+        "default to a fifth of the task's longest length, and to that length. It has DAPO's clip.",
     ),
     "grpo-passk": Entry(
         lambda ddof=1, eps=1e-4: Estimator(BestOnly(ddof, eps), BATCH_MEAN, Clip()),
         "(r − best of the others)⁺/σ/(batch's mean len)",
         "arXiv:2503.19595",
         "shift scale",
+        notes="As in verl, the best response gets its lead over the second best, and the others get 0.",
     ),
 }
 ALIASES = {

@@ -39,6 +39,8 @@ ENTRIES = {
         "r − E[r·‖s‖²]/E[‖s‖²]",
         "Greensmith et al. 2004",
         "unbiased aligned shift",
+        notes="It is optimal for a table of logits. Under shared parameters it keeps that formula, and "
+        "parameter-optimal-baseline is the optimal one.",
     ),
     "group-mean": Entry(lambda: Estimator(Centred()), "r − r̄", "arXiv:2402.14740", "aligned shift"),
     "rloo": Entry(
@@ -47,18 +49,35 @@ ENTRIES = {
         "arXiv:2402.14740",
         "unbiased aligned shift",
     ),
-    "grpo": Entry(standardised(RESPONSE_MEAN, "clip"), "(r − r̄)/σ/len", "arXiv:2402.03300", "shift scale"),
+    "grpo": Entry(
+        standardised(RESPONSE_MEAN, "clip"),
+        "(r − r̄)/σ/len",
+        "arXiv:2402.03300",
+        "shift scale",
+        notes="σ has ddof 1, and eps is added to it. Equal rewards give advantages of exactly 0. The clip "
+        "is 0.2.",
+    ),
     "dr-grpo": Entry(
-        lambda: Estimator(Centred(), MAX_LENGTH, Clip()), "(r − r̄)/L", "arXiv:2503.20783", "aligned shift"
+        lambda: Estimator(Centred(), MAX_LENGTH, Clip()),
+        "(r − r̄)/L",
+        "arXiv:2503.20783",
+        "aligned shift",
+        notes="L is the task's longest length.",
     ),
     "dapo": Entry(
         standardised(BATCH_MEAN, "clip(high=0.28)"),
         "(r − r̄)/σ/(batch's mean len)",
         "arXiv:2503.14476",
         "shift scale",
+        notes="The clip is 0.2 below and 0.28 above. It has no dynamic sampling and no overlong penalty: "
+        "see dapo-dynamic and dapo-overlong.",
     ),
     "maxrl": Entry(
-        lambda eps=0.0: Estimator(MeanNormalised(eps)), "(r − r̄)/r̄", "arXiv:2602.02710", "aligned scale"
+        lambda eps=0.0: Estimator(MeanNormalised(eps)),
+        "(r − r̄)/r̄",
+        "arXiv:2602.02710",
+        "aligned scale",
+        notes="This is the centred form. It is 0 where the group's mean is 0.",
     ),
     "reward-to-go": Entry(
         lambda: Estimator(Gae()), "R_t, the rewards from token t on", "Williams 1992", "unbiased aligned"
@@ -86,18 +105,23 @@ ENTRIES = {
         "Σ_k λ^k·δ_(t+k), critic V + noise",
         "arXiv:1506.02438",
         "unbiased aligned shift",
+        notes="There is no discount. The critic is the exact value plus noise, which is drawn once per "
+        "state from the seed and then frozen.",
     ),
     "remax": Entry(
         lambda: Estimator(Reward(baselines.greedy_reward)),
         "r − r(greedy response)",
         "arXiv:2310.10505",
         "unbiased aligned shift",
+        notes="The baseline is the expected reward of the greedy response, and tied tokens go to the "
+        "lowest. That response is one more rollout for each group.",
     ),
     "reinforce++": Entry(
         lambda: Estimator(Gae(), BATCH_MEAN, Clip(), whiten=Whiten()),
         "R_t whitened over the batch's tokens/(batch's mean len)",
         "arXiv:2501.03262",
         "shift scale",
+        notes="Whitening has ddof 1 and 1e-8 under the root, as in verl. OpenRLHF calls this reinforce.",
     ),
     "reinforce++-baseline": Entry(
         lambda: Estimator(Centred(), BATCH_MEAN, Clip(), whiten=Whiten()),
@@ -105,18 +129,28 @@ ENTRIES = {
         "arXiv:2501.03262",
         "shift scale",
     ),
-    "opo": Entry(lambda: Estimator(LengthWeighted()), "r − Σ len·r/Σ len", "arXiv:2505.23585", "shift"),
+    "opo": Entry(
+        lambda: Estimator(LengthWeighted()),
+        "r − Σ len·r/Σ len",
+        "arXiv:2505.23585",
+        "shift",
+        notes="It sums over tokens, and the baseline includes the response itself.",
+    ),
     "pass@k": Entry(
         lambda k=4: Estimator(BestOfK(k)),
         "k·mean of (r − best of k − 1 others)⁺",
         "arXiv:2505.15201",
         "aligned shift",
+        notes="It is the unbiased estimator of the gradient of the best of k. verl's grpo-passk is another "
+        "estimator.",
     ),
     "dapo-dynamic": Entry(
         standardised(BATCH_MEAN, "clip(high=0.28)", dynamic=True),
         "dapo, drawn again until rewards differ",
         "arXiv:2503.14476",
         "shift scale",
+        notes="The same prompt is drawn again, so figures are per kept group. A prompt that is never or "
+        "always solved gets no update.",
     ),
     "gspo": Entry(
         standardised(RESPONSE_MEAN, "gspo"),
@@ -137,7 +171,16 @@ ENTRIES = {
         "shift scale",
     ),
 }
+# With the names that TRL's `loss_type`, verl's `adv_estimator` and `loss_mode`, and OpenRLHF's estimators
+# have.
 ALIASES = {
+    "bnpo": "dapo",
+    "luspo": "gspo(aggregation=token-sum)",
+    "grpo-vectorized": "grpo",
+    "rloo-vectorized": "rloo",
+    "vanilla": "dapo(ratio=dual-clip)",
+    "group-norm": "dapo(ratio=clip)",
+    "reinforce-baseline": "reinforce++-baseline",
     "pass-at-k": "pass@k",
     "reinforce-plus-plus": "reinforce++",
     "reinforce-pp": "reinforce++",

@@ -1,4 +1,10 @@
-"""The ways in which credit is given to an agent's turns. Z is (x − mean)/(std + eps) over a set."""
+"""Credit for an agent's turns.
+
+Episode i has K_i turns, which pay R_i in all, and Y_k is the return from turn k on. Z is (x − mean)/(std +
+eps) over a set, and 0 where the set's values are all equal. The entries sum over tokens unless their formula
+has a mean, and all but turn-reward-to-go and turn-gae have PPO's clip. With one turn, each is a method for
+single responses and is exact wherever that one is.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
@@ -11,7 +17,7 @@ from rl4llm.core.task import Task
 from rl4llm.errors import unknown
 from rl4llm.estimators.advantages.contrasts import Contrast, Norm
 from rl4llm.estimators.advantages.turns import Gigpo, MtGrpo, Outcome, TurnGae, TurnSample, VoidFiltered
-from rl4llm.estimators.aggregations import EPISODE_VOTE, ROW_MEAN, TOKEN_SUM, Aggregation
+from rl4llm.estimators.aggregations import EPISODE_VOTE, RESPONSE_MEAN, ROW_MEAN, TOKEN_SUM, Aggregation
 from rl4llm.estimators.batch import Batch, Pool
 from rl4llm.estimators.catalogue.entry import Entry
 from rl4llm.estimators.estimator import BATCH_AXES, Estimator, Structure
@@ -38,14 +44,15 @@ class AcrossTheBatch(Estimator):
     def simplified(self, task: Task) -> Estimator:
         if task.n_turns > 1:
             return self
-        return Estimator(**{each.name: getattr(self, each.name) for each in fields(self)}).simplified(task)
+        held = {each.name: getattr(self, each.name) for each in fields(self)}
+        return Estimator(**held | {"settled_batch": True}).simplified(task)
 
     def _contrast(self, batch: Batch) -> Contrast:
         return self.advantage.contrasts(batch)[0]
 
     def _pool(self, kept: Array, batch: Batch, advantages: Array) -> Pool:
         values, counted, *_ = self._contrast(batch)
-        return Pool.of(kept, kept * self.aggregation.sizes(batch), values, kept * counted, BATCH_AXES)
+        return Pool.of(kept, kept * self._sizes(batch), values, kept * counted, BATCH_AXES)
 
     def prepared(self, batch: Batch) -> tuple[Batch, Array, Array]:
         pool = self.pool(batch) + batch.outside
@@ -82,6 +89,9 @@ ENTRIES = {
         "Σ_j (γλ)^j·δ_(k+j) over turns, critic V + noise",
         "arXiv:1506.02438",
         "unbiased aligned shift",
+        notes="V is the exact value of the state in which a turn opens, discounted by γ a turn. A token's "
+        "return leaves out what earlier tokens of its turn were paid, which matters only under a KL "
+        "term in the reward.",
     ),
     "turn-sample": Entry(
         lambda gamma=0.4, ddof=1, eps=1e-4: Estimator(
@@ -98,9 +108,15 @@ ENTRIES = {
         "Z(outcome), plus weight·Z(turn rewards) up to the first tool result",
         "arXiv:2505.11821",
         "aligned shift scale",
+        notes="The outcome is what the last turn pays, and the turn rewards are what the others do. A tool "
+        "result is a reply that is not empty and that the policy goes on from. An episode without one "
+        "gets Z(R).",
     ),
     "gigpo": Entry(
-        gigpo(per_row=False), "R − R̄ + weight·(Y_k − its mean after the same observation)", "arXiv:2505.10978"
+        gigpo(per_row=False),
+        "R − R̄ + weight·(Y_k − its mean after the same observation)",
+        "arXiv:2505.10978",
+        notes="An observation is the last reply, and in the first turn the prompt. norm is mean or std.",
     ),
     "gigpo-code": Entry(gigpo(per_row=True), "gigpo, with R̄ a mean over turns", "arXiv:2505.10978"),
     "rows-copy": Entry(outcome(ROW_MEAN), "Z(R) on each turn's row; a mean over rows", "verl", "shift scale"),
@@ -115,16 +131,21 @@ ENTRIES = {
     ),
     "rows-split": Entry(
         lambda ddof=1, eps=1e-4: AcrossTheBatch(
-            Outcome(True, True, norm=Norm(True, ddof, eps)), ROW_MEAN, Clip()
+            Outcome(True, True, norm=Norm(True, ddof, eps)), RESPONSE_MEAN, Clip()
         ),
-        "Z(R/turns) over the batch's rows; a mean over rows",
+        "Z(R/turns) over the batch's rows/len",
         "slime",
         "scale",
+        notes="Each row gets R/turns, as slime's documentation suggests. As in slime's code, Z is over a "
+        "prompt's group only if every episode of the batch is one row, and each episode's tokens "
+        "share one mean.",
     ),
     "void-filter": Entry(
         lambda ddof=1, eps=1e-4: Estimator(VoidFiltered(norm=Norm(True, ddof, eps)), ratio=Clip()),
         "Z(R), and 0 for an episode with a void turn",
         "arXiv:2509.02479",
         "shift scale",
+        notes="A turn is void if it gets neither a reply nor done. A filtered episode still counts in the "
+        "mean and the deviation.",
     ),
 }

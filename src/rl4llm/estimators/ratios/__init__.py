@@ -33,7 +33,7 @@ def _own(found: Any, name: str, options: dict[str, Any]) -> Ratio:
         return call(name, found, options)
     if not callable(found):
         raise UsageError(f"a ratio rule is a name such as clip(high=0.28), or a function, not {found!r}")
-    return RatioFunction(found, name, options)
+    return RatioFunction.of(found, name, options)
 
 
 @lru_cache

@@ -61,6 +61,7 @@ class Structure:
         plain: the factor is ρ itself at the rule's level, so the engine may keep it in logs.
         steps: the factor is 1, and every token's penalty is the sum over its response of these, which depend
             on one token each. That too is exact at any length.
+        code: users' functions that it calls.
     """
 
     scope: Literal["token", "response", "group"] = "group"
@@ -69,6 +70,7 @@ class Structure:
     penalises: bool = True
     plain: bool = False
     steps: Callable[[Tokens], Array] | None = None
+    code: tuple[Callable[..., Any], ...] = ()
 
 
 @dataclass(frozen=True)

@@ -112,7 +112,7 @@ class OffPolicyMask(Levelless):
     def structure(self) -> Structure:
         inner = self.rule.structure
         scope = "group" if inner.scope == "group" else "response"
-        return self.declare(scope=scope, neutral=inner.neutral, penalises=inner.penalises)
+        return self.declare(scope=scope, neutral=inner.neutral, penalises=inner.penalises, code=inner.code)
 
     def between(self, correction: bool, corrected: bool) -> tuple[str, str]:
         return "current", "sampler"

@@ -85,12 +85,12 @@ _GUARD = 1e-8
 class DppoTv(Levelless):
     """f = min(ρ, cap), or 0 where p − o > high for A > 0 and where o − p > low for A < 0.
 
-    This is DPPO with the binary total variation (arXiv:2602.04879). The defaults are verl's.
+    This is DPPO with the binary total variation (arXiv:2602.04879). The defaults are those of verl's example.
     """
 
-    low: float = 0.2
-    high: float = 0.2
-    cap: float = 3.0
+    low: float = 0.15
+    high: float = 0.15
+    cap: float = 10_000.0
 
     def __post_init__(self) -> None:
         number("low", self.low, 0, math.inf)
@@ -120,6 +120,9 @@ class DppoTv(Levelless):
 class DppoKl(DppoTv):
     """The same, with the move measured as o·log(o/p) + (1 − o)·log((1 − o)/(1 − p)) (arXiv:2602.04879)."""
 
+    low: float = 0.05
+    high: float = 0.05
+
     @property
     def structure(self) -> Structure:
         return self.declare()
@@ -137,6 +140,8 @@ class PrimeRl(DppoTv):
     This is the default loss of prime-rl, which cites arXiv:2602.04879 and arXiv:2602.02276.
     """
 
+    low: float = 0.2
+    high: float = 0.2
     cap: float = math.inf
     tau: float = 1e-3
 

@@ -1,11 +1,13 @@
 """The route that assumes nothing: every ordered group of a tiny task is weighed."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from rl4llm.core.arrays import Array, dots
+from rl4llm.estimators.batch import Batch
 from rl4llm.exact.group.weighing import (
     CHUNK,
     MAX_SECONDS,
@@ -27,14 +29,17 @@ _TWICE = 3.0
 
 
 class AllGroups(Weighing):
-    """Where a normaliser spans a batch of several groups, every such batch is weighed."""
+    """Where a normaliser spans a batch of several groups, every such batch is weighed. In a large batch the
+    groups are first summed for what they contribute to it.
+    """
 
     name = "all groups"
 
     def __init__(self, responses: Listed, size: int) -> None:
         super().__init__(responses, size)
         estimator, (prompts, self.cases) = self.estimator, responses.chances.shape
-        others = estimator.groups_per_batch - 1 if estimator.spans_batch else 0
+        finite = estimator.spans_batch and estimator.groups_per_batch < math.inf
+        others = estimator.groups_per_batch - 1 if finite else estimator.others_shown
         if others and (others > 8 or estimator.dynamic):
             raise TooMany("there are too many batches to list")
         self.others, self.groups = int(others), self.cases ** min(size, 64)
@@ -47,10 +52,17 @@ class AllGroups(Weighing):
     def _members(self, groups: Array) -> Array:
         return groups[..., None] // self.cases ** np.arange(self.size) % self.cases
 
+    def _groups(self) -> Iterator[tuple[Batch, Array]]:
+        pieces = min(math.ceil(self.entries / CHUNK), self.groups)
+        for chunk in np.array_split(np.arange(self.groups), pieces):
+            members = self._members(chunk)
+            chances = self.responses.chances[:, members].prod(-1)
+            yield self.bound.batch(self.responses.every[:, members[:, None]]), chances
+
     def _outside(self, batches: Array) -> tuple[Any, Array | float]:
         """The rest of each of these batches, and its chance."""
         if not self.others:
-            return None, 1.0
+            return self._large_batch, 1.0
         responses, choices = self.responses, self.responses.task.n_prompts * self.groups
         picks = batches[:, None] // self.groups // choices ** np.arange(self.others) % choices
         prompts, members = (picks // self.groups)[None, ..., None], self._members(picks % self.groups)[None]
@@ -99,7 +111,7 @@ class AllGroups(Weighing):
             chances.shape[0] * self.cases * width,
         )
         mass = chances.prod(-1) * rest
-        kept, square = mass * found.shares.any((2, 3, 4)), np.zeros(len(mass))
+        kept, square = mass * self.estimator.keeps(batch)[..., 0], np.zeros(len(mass))
         if squares:
             drawn = np.where(mass[..., None, None, None] > 0, found.tokens, 0.0)
             square = dots(

@@ -4,19 +4,26 @@ Both list the responses, and find each one's weights averaged over the rest of i
 expected token weights follow from those alone.
 """
 
+import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from rl4llm.core.arrays import Array, PerEdge, divide, dots
-from rl4llm.estimators.batch import Batch
+from rl4llm.errors import UsageError
+from rl4llm.estimators.batch import Batch, Pool
+from rl4llm.estimators.bound import BoundEstimator
 from rl4llm.estimators.estimator import Estimator, Weighed
+from rl4llm.estimators.inputs import is_marked
 from rl4llm.exact.response.geometry import Weights, response_inner
 from rl4llm.exact.response.listed import Listed
 from rl4llm.exact.results import Random, Spread, resolved
-from rl4llm.usercode.chance import Dice
+from rl4llm.usercode.state import untouched
 
 # Entries of the largest array, (group, member, position, token), held at once.
 CHUNK = 6_000_000
@@ -24,11 +31,63 @@ CHUNK = 6_000_000
 MAX_SECONDS = 60
 # The least that a call of a user's function takes.
 _CALL = 2e-4
+# What users' code is taken to do is tried on up to so many drawn groups, in about so many seconds and tokens.
+_TRIALS, _TRIAL_SECONDS, _TRIAL_TOKENS = 1024, 0.5, 1_000_000
 
 
 def seconds_per_group(estimator: Estimator) -> float:
-    structure = estimator.structure
-    return structure.seconds_per_group or (_CALL if structure.code else 0.0)
+    return estimator.structure.seconds_per_group or (_CALL if estimator.advantage.structure.code else 0.0)
+
+
+@contextmanager
+def _repeatable(estimator: Estimator) -> Iterator[None]:
+    """Raises Random if users' code drew random numbers or kept any state inside, and undoes that."""
+    if not (code := estimator.structure.code):
+        yield
+        return
+    with untouched(*code) as before:
+        yield
+        if before.changed:
+            raise Random
+
+
+def trial_groups(bound: BoundEstimator, size: int) -> int:
+    """How many groups of each prompt a declaration is tried on, drawn as the sampler draws them."""
+    seconds = max(seconds_per_group(bound.estimator), 1e-9)
+    groups = min(_TRIALS, _TRIAL_SECONDS / seconds, _TRIAL_TOKENS / (size * bound.task.language.length))
+    return max(int(groups) // bound.task.n_prompts, 4)
+
+
+def try_declarations(bound: BoundEstimator, size: int) -> None:
+    """Try what an exact route takes on trust about users' code, on groups drawn as the sampler draws them.
+
+    The routes' own checks choose among all groups alike, so they seldom meet those that carry the weight.
+
+    Raises:
+        Random: the code drew random numbers, kept state, or gave other weights the second time.
+        UsageError: it is marked symmetric, and its weights changed with the group's order.
+    """
+    estimator, rng = bound.estimator.without_control, np.random.default_rng(0)
+    if not estimator.advantage.structure.code and not (estimator.whole_loss and estimator.structure.code):
+        return
+    rollouts = bound.drawn(trial_groups(bound, size), size, rng)
+    with _repeatable(estimator):
+        found, again = (estimator.weigh(bound.batch(rollouts)) for _ in range(2))
+    if not np.array_equal(stacked(found), stacked(again), equal_nan=True):
+        raise Random
+    declared = estimator.advantage.structure
+    if not (declared.code and declared.symmetric):
+        return
+    *lead, _ = np.indices(rollouts.prompts.shape, sparse=True)
+    order = (*lead, rng.permuted(np.broadcast_to(np.arange(size), rollouts.prompts.shape), axis=-1))
+    with _repeatable(estimator):
+        shuffled = estimator.weigh(bound.batch(rollouts[order])).advantages
+    if np.abs(shuffled - found.advantages[order]).max() > 1e-7 * np.abs(found.advantages).max():
+        mark = "separable" if is_marked(declared.code[0], "separable") else "symmetric"
+        raise UsageError(
+            f"{estimator.name} is marked {mark}, but its weights change with the group's order: "
+            "remove the mark"
+        )
 
 
 class Sums(NamedTuple):
@@ -63,12 +122,29 @@ class Weighing(ABC):
     def _sum(self, squares: bool) -> Sums:
         """Unless `squares`, only what the mean needs."""
 
+    @abstractmethod
+    def _groups(self) -> Iterator[tuple[Batch, Array]]:
+        """Batches of one group each, (prompt, group, 1, member), with the chances that they stand for."""
+
+    @cached_property
+    def _large_batch(self) -> Pool | None:
+        """The rest of a large batch, if that is the estimator's and it has any effect."""
+        estimator = self.estimator
+        if not estimator.spans_batch or estimator.groups_per_batch != math.inf:
+            return None
+        each: Pool | None = None
+        for batch, chances in self._groups():
+            pools = estimator.pool(batch).map(np.nan_to_num)
+            each = pools.total(chances[..., None, None, None], (1,)) + each
+        assert each is not None
+        # Dynamic sampling draws a prompt's group until it is kept.
+        weights = divide(self.responses.task.prompt_weights.reshape(-1, 1, 1, 1, 1), each.responses)
+        return replace(each.total(weights, (0,))[0], limit=True)
+
     def _sums(self, squares: bool = False) -> Sums:
         if self._found is None or squares:
-            dice = [Dice(function) for function in self.estimator.structure.code]
-            self._found = self._sum(squares)
-            if any(each.rolled for each in dice):
-                raise Random
+            with _repeatable(self.estimator):
+                self._found = self._sum(squares)
         return self._found
 
     def _weigh(self, batch: Batch, twice: bool) -> Weighed:

@@ -1,24 +1,41 @@
-"""Torch losses and installed trainers, for the resolver. Torch is imported only when one is built."""
+"""Torch losses as estimators. Importing this adds them to the resolver; torch waits until one is built."""
 
-import inspect
 import sys
 from collections.abc import Callable, Mapping
-from functools import partial
+from contextlib import AbstractContextManager
+from functools import cache, partial
 from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
+from rl4llm.core.task import Task
 from rl4llm.errors import UsageError, flag
+from rl4llm.estimators import resolver
 from rl4llm.estimators.advantages.base import Advantage
 from rl4llm.estimators.advantages.baselines import state_value
 from rl4llm.estimators.advantages.group import Reward, Standardised
 from rl4llm.estimators.advantages.stepwise import Gae
-from rl4llm.estimators.inputs import INPUTS, LOSS_INPUTS, is_marked, is_module, parameters_of
+from rl4llm.estimators.inputs import INPUTS, LOSS_INPUTS, is_marked
 from rl4llm.losses.estimator import Loss
+from rl4llm.losses.target import Feature, Target
+from rl4llm.tasks.catalogue import make_task
+from rl4llm.usercode.calling import is_module, parameters_of, takes_any
+from rl4llm.usercode.state import untouched
 
-NO_TORCH = "torch is not installed: run `pip install torch`"
+
+def _recipe(function: Any, name: str, settings: Mapping[str, Any]) -> resolver.Recipe | None:
+    if not is_for_torch(function, settings):
+        return None
+    given = {*INPUTS, "advantages", "token_advantages", "logits", "total_tokens"}
+    return resolver.Recipe(
+        name,
+        partial(of_function, function, name),
+        frozenset(parameters_of(function).keys() - given | {"separable"}),
+        resolver.WHOLE_LOSS if takes_advantages(function) else resolver.SHARED,
+        open_ended=takes_any(function),
+    )
 
 
 def is_for_torch(function: Callable[..., Any], options: Mapping[str, Any]) -> bool:
@@ -42,7 +59,7 @@ def is_for_torch(function: Callable[..., Any], options: Mapping[str, Any]) -> bo
     whole = dict.fromkeys(("tokens", "turns", "states", "observations"), np.zeros((8, 3), dtype=int))
     inputs = {name: (arrays | whole).get(name, -tokens).copy() for name in named if name in INPUTS}
     try:
-        with np.errstate(all="ignore"):
+        with untouched(function), np.errstate(all="ignore"):
             result = function(
                 **inputs, **{name: options[name] for name in options.keys() & named.keys() - inputs.keys()}
             )
@@ -66,11 +83,6 @@ def takes_advantages(function: Callable[..., Any]) -> bool:
     return not parameters_of(function).keys().isdisjoint(("advantages", "token_advantages", "values"))
 
 
-def takes_any(function: Callable[..., Any]) -> bool:
-    parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
-    return any(each.kind is each.VAR_KEYWORD for each in parameters)
-
-
 def of_function(function: Callable[..., Any], name: str, options: dict[str, Any]) -> Loss:
     _require_torch(name)
     from rl4llm.losses.call import Call
@@ -88,20 +100,30 @@ def of_function(function: Callable[..., Any], name: str, options: dict[str, Any]
         advantage = Standardised()
     elif call.names("values"):
         advantage = Gae(state_value)
-    return Loss(advantage, code=FunctionCode(call, name), separable=declared)
+    loss = Loss(advantage, code=FunctionCode(call, name), separable=declared, name=name)
+    return loss.with_span_on(_trial_task())
 
 
-def of_trainer(kind: str, name: str, options: dict[str, Any]) -> Loss:
+def of_target(opened: Callable[[], AbstractContextManager[Target]], name: str, separable: object) -> Loss:
+    """A target, such as an installed trainer, which `opened` gives for as long as a `with` block lasts."""
     _require_torch(name)
-    from rl4llm.losses.target import Feature
-    from rl4llm.losses.target_code import TargetCode, trainer
+    from rl4llm.losses.target_code import TargetCode
 
-    declared = flag("separable", options.pop("separable", False))
-    code = TargetCode(partial(trainer, kind, options), name)
-    critic = Feature.VALUES in code.traits.features
-    return Loss(Gae(state_value) if critic else Reward(), code=code, separable=declared)
+    code = TargetCode(opened, name)
+    advantage = Gae(state_value) if Feature.VALUES in code.traits.features else Reward()
+    loss = Loss(advantage, code=code, separable=flag("separable", separable), name=name)
+    return loss.with_span_on(_trial_task())
+
+
+@cache
+def _trial_task() -> Task:
+    """Its lengths and rewards vary within most groups, and from prompt to prompt."""
+    return make_task("eos", vocab=3, length=4, targets=[0, 1], concentration=3.0)
 
 
 def _require_torch(name: str) -> None:
     if sys.modules.get("torch") is None and ("torch" in sys.modules or find_spec("torch") is None):
-        raise UsageError(f"{name} is a torch loss, and {NO_TORCH}")
+        raise UsageError(f"{name} is a torch loss, and {resolver.NO_TORCH}")
+
+
+resolver.FUNCTIONS.append(_recipe)
