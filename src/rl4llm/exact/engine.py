@@ -184,7 +184,7 @@ def _simplest(setting: TaskPolicies, bound: BoundEstimator) -> BoundEstimator:
         return bound
     if structure.at_the_end is not None and bound.penalised.edge_rewards is None:
         return replace(bound, estimator=replace(estimator, advantage=structure.at_the_end))
-    adds_to_rewards = structure.source is not None or bound.penalised.edge_rewards is not None
+    adds_to_rewards = structure.source or structure.recursion or bound.penalised.edge_rewards is not None
     if structure.shift_free and adds_to_rewards and estimator.whiten is None:
         return replace(bound, task=setting.levelled)
     return bound

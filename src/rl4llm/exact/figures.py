@@ -218,7 +218,11 @@ def _rounded_away(
     blank.some((bounds.variance > tolerance * variance) & (variance > 0), _NOISE, f"the variance {_LOST}")
     for name in ("scale", "snr", "useful_snr"):
         values[name][silent] = 0.0
-    blank.some(silent & ~flat, _BEYOND_SCALE, "the expected update is zero, so it has no direction")
+    blank.some(
+        silent & ~flat,
+        _BEYOND_SCALE,
+        "the expected update is zero to within rounding, so it has no direction",
+    )
     # Every prompt's transfer is along the update of all prompts.
     if "transfer" in values and (silent[-1] or lost[-1]):
         values["transfer"][:] = 0.0 if silent[-1] else np.nan

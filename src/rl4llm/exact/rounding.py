@@ -20,6 +20,7 @@ from rl4llm.estimators.batch import Pool
 from rl4llm.estimators.bound import BoundEstimator
 from rl4llm.exact.response.base import Responses, TaskPolicies
 from rl4llm.exact.results import Errors, NoRoute
+from rl4llm.metrics import prefix_values
 
 # The relative error allowed to one step, with room to spare; and the most that a figure may then have.
 STEP = {"float64": 2e-15, "float32": 2e-7}
@@ -155,6 +156,20 @@ class Sizes:
         step = STEP[structure.precision]
         return step * in_reward, step * elsewhere
 
+    def of_critic(self, bound: BoundEstimator, closely: bool) -> Array | float:
+        """The error of the mean from that of the values, in an advantage that sums their differences."""
+        values, language, current = bound.values, bound.task.language, self._current
+        if values is None or bound.estimator.advantage.structure.recursion is None:
+            return 0.0
+        if not closely:
+            largest = np.abs(values).max() + np.abs(bound.task.outcomes).max()
+            return STEP["float64"] * largest * language.length * self.score
+        true = np.abs(prefix_values(bound.penalised, current))
+        later = passes.backward(language, current.probs, 0 * self._endings, true)
+        own = true if values.ndim > 2 else true + np.abs(values)
+        sizes = own[..., None] + passes.on_edges(language, later)
+        return STEP["float64"] * self._stretch * self._along(sizes * np.sqrt(current.score_norms))
+
     def share(self, bound: BoundEstimator) -> Array:
         """About the share of the loss that the aggregation gives to a token."""
         aggregation, length, none = bound.estimator.aggregation, self.length, np.zeros(1)
@@ -188,7 +203,10 @@ def errors_of(route: Summed, single: Array, linear: bool, closely: bool) -> Erro
     if np.any(in_reward) or np.any(elsewhere):
         stray = (in_reward + elsewhere) * sizes.share(bound) * sizes.score
     size = np.minimum(route.magnitude(), root) if closely else root
-    return Errors(summing * size + stray, summing * single + stray * (2 * root + stray) / route.size)
+    critic = sizes.of_critic(bound, closely)
+    if np.any(critic):
+        critic = critic * sizes.share(bound)
+    return Errors(summing * size + stray + critic, summing * single + stray * (2 * root + stray) / route.size)
 
 
 def _closeness(responses: Responses[Any]) -> Array:

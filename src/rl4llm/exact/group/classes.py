@@ -177,6 +177,11 @@ class ClassSums:
         )
         for k, channel in enumerate(self.sorted.channels):
             weights = self.sorted.per_case(sizes[..., k])
+            if k == 0 and not responses.drifts and responses.task.chances is None:
+                # The usual class's mean score is found as minus the others', so its error is theirs.
+                labels, usual = self.sorted.labels, responses.chances.argmax(-1)[:, None]
+                rare = labels != np.take_along_axis(labels, usual, -1)
+                weights = rare * (weights + np.take_along_axis(weights, usual, -1))
             energy = np.abs(responses.inner(channel, channel, weights).sum(-1))
             total += np.sqrt(dots(responses.chances, weights)) * np.sqrt(energy)
         return total

@@ -21,6 +21,7 @@ from rl4llm.exact.response.base import Responses, TaskPolicies
 from rl4llm.exact.response.paths import Ahead, Behind, Path, edge_moment, reply_changes, reply_covariance
 from rl4llm.exact.response.shared import across_positions, check_shared
 from rl4llm.exact.results import Multiple, Unfactored
+from rl4llm.metrics import prefix_values
 
 
 @dataclass(frozen=True, eq=False)
@@ -172,12 +173,20 @@ class Graph(Responses[Terms]):
     def _advantage(self, slope: float, constant: Array) -> Term:
         structure = self.estimator.advantage.structure
         if structure.recursion is not None:
-            along = structure.recursion(self.bound.penalised, self.bound.values)
+            task, critic, local = self.bound.penalised, self.bound.values, np.zeros((1, 1, 1))
+            along = structure.recursion(task, critic)
+            if critic is not None and along.luck and np.all(along.decay == 1):
+                # The later values of the critic cancel, but their rounding would stay. So the sum is taken
+                # with the true values, which are as small as the surprises, and the critic's gap is added.
+                true = prefix_values(task, self.current)
+                along, local = structure.recursion(task, true), (true - critic)[..., None]
             if np.ndim(along.decay) and self.setting.row_positions is None:
                 raise Unfactored("parameters are shared across positions, and the discount goes by turn")
             if not (np.any(along.decay) or along.luck):
                 return Term(_ONE, along.steps)
-            return Term(_ONE, paths=(Path(along.steps, self._luck if along.luck else 0.0, lam=along.decay),))
+            return Term(
+                _ONE, paths=(Path(along.steps, self._luck if along.luck else 0.0, local, along.decay),)
+            )
         if structure.linear is None:
             raise Unfactored("the advantage is no sum along the response")
         centred = self._centred[0]
