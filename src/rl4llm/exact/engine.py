@@ -20,7 +20,7 @@ from rl4llm.exact.group.every import AllGroups
 from rl4llm.exact.group.linear import Linear
 from rl4llm.exact.group.separable import Separable
 from rl4llm.exact.group.turns import TurnSums
-from rl4llm.exact.group.weighing import Weighing, seconds_per_group
+from rl4llm.exact.group.weighing import Weighing, seconds_per_group, try_declarations
 from rl4llm.exact.known_mean import with_known_mean
 from rl4llm.exact.response.base import Responses, TaskPolicies
 from rl4llm.exact.response.graph import Graph
@@ -28,7 +28,8 @@ from rl4llm.exact.response.listed import Listed
 from rl4llm.exact.response.tallied import Tallied
 from rl4llm.exact.results import Moments, NoRoute, OnlyTheMean, Random, TooMany, Unfactored
 from rl4llm.exact.rounding import errors_of
-from rl4llm.exact.sampling import doubt, sample_groups, whole_others
+from rl4llm.exact.sampling import doubt, sample_groups
+from rl4llm.usercode.state import untouched
 
 Route: TypeAlias = Linear | ClassSums | TurnSums
 ROUTES = ("auto", "exact", "listed", "all-groups", "sampled")
@@ -80,7 +81,8 @@ def measure(
     estimator.check_group(size)
     if route not in ROUTES:
         raise unknown("route", route, ROUTES)
-    bound = _simplest(setting, BoundEstimator(estimator, setting.task, setting.policies))
+    settled = BoundEstimator(estimator, setting.task, setting.policies).settled(size)
+    bound = _simplest(setting, settled, size)
     blocks = sample_blocks(bound, size, samples)
     with np.errstate(all="ignore"):
         try:
@@ -102,6 +104,7 @@ def measure(
         clipped=result.clipped if _can_clip(bound) else None,
         kept=result.kept if estimator.dynamic else None,
         precision=estimator.structure.precision,
+        estimator=settled.estimator,
     )
 
 
@@ -110,11 +113,14 @@ def expected_update(bound: BoundEstimator, group_size: int) -> Array:
     bound.estimator.check_group(group_size)
     setting = TaskPolicies(bound.task, bound.policies)
     with np.errstate(all="ignore"):
+        plain = bound.estimator.for_expected_update()
+        bound = bound if plain is bound.estimator else replace(bound, estimator=plain)
         return any_route(setting, bound, group_size).mean()
 
 
 def any_route(setting: TaskPolicies, bound: BoundEstimator, size: int) -> Route | Weighing:
     """The cheapest exact route: one that takes the estimator apart, or else one that only weighs batches."""
+    bound = _simplest(setting, bound, size)
     try:
         return find_route(setting, bound, size)
     except Random:
@@ -125,7 +131,7 @@ def any_route(setting: TaskPolicies, bound: BoundEstimator, size: int) -> Route 
     # Of users' code that reads tokens, what the pieces' routes say is beside the point.
     unread = bool(structure.opaque or (structure.code and not bound.estimator.advantage.structure.classes))
     try:
-        responses = Listed(setting, _simplest(setting, bound))
+        responses = Listed(setting, bound)
     except NoRoute as error:
         raise (error if unread else reason) from None
     every = None
@@ -151,7 +157,7 @@ def find_route(
     listed: bool = False,
 ) -> Route:
     """The cheapest route that sums over groups."""
-    bound = _simplest(setting, bound)
+    bound = _simplest(setting, bound, size)
     if opaque := bound.estimator.structure.opaque:
         raise NoRoute(opaque)
     routes = (TurnSums,) if bound.estimator.advantage.structure.contrasted else (Linear, ClassSums)
@@ -175,8 +181,9 @@ def find_route(
     raise next((reason for reason in reversed(reasons) if not isinstance(reason, TooMany)), reasons[-1])
 
 
-def _simplest(setting: TaskPolicies, bound: BoundEstimator) -> BoundEstimator:
+def _simplest(setting: TaskPolicies, bound: BoundEstimator, size: int) -> BoundEstimator:
     """The same ĝ in a form that more routes can take, or that keeps more digits."""
+    bound = bound.settled(size)
     if (estimator := bound.estimator.simplified(bound.task)) is not bound.estimator:
         bound = replace(bound, estimator=estimator)
     structure = estimator.advantage.structure
@@ -196,6 +203,7 @@ def _can_clip(bound: BoundEstimator) -> bool:
 
 def _exact(setting: TaskPolicies, bound: BoundEstimator, size: int, wanted: str) -> Moments:
     route: Route | Weighing
+    try_declarations(bound, size)
     if wanted == "all-groups":
         route = AllGroups(Listed(setting, bound), size)
     else:
@@ -219,7 +227,7 @@ def _exact(setting: TaskPolicies, bound: BoundEstimator, size: int, wanted: str)
 
 def sample_blocks(bound: BoundEstimator, size: int, samples: int | None) -> Array:
     """How many groups to draw per prompt in each of the blocks that give the standard errors."""
-    weighed = bound.task.n_prompts * (1 + whole_others(bound))
+    weighed = bound.task.n_prompts * (1 + bound.estimator.others_shown)
     tokens = weighed * size * bound.task.language.length
     seconds = max(weighed * seconds_per_group(bound.estimator) * bool(bound.estimator.whole_loss), 1e-9)
     most = int(min(MAX_SAMPLED_TOKENS // tokens, MAX_SAMPLED_SECONDS / seconds))
@@ -240,14 +248,13 @@ def _sampled(
 ) -> Moments:
     rng, found, name, doubted = np.random.default_rng(whole("--seed", seed, 0)), None, "sampled classes", None
     by_class = by_class and bound.policies.draw == "independent"
-    if by_class and bound.estimator.advantage.structure.code and not bound.estimator.structure.opaque:
-        try:
-            found = sample_classes(Graph(setting, bound), size, blocks, rng)
-        except NoRoute:
-            found = None
-    if found is None:
-        found, name = sample_groups(bound, size, blocks, rng), "sampled"
-        doubted = doubt(bound, size * int(blocks.sum()))
+    with untouched(*bound.estimator.structure.code):
+        if by_class and bound.estimator.advantage.structure.code and not bound.estimator.structure.opaque:
+            with suppress(NoRoute):
+                found = sample_classes(Graph(setting, bound), size, blocks, rng)
+        if found is None:
+            found, name = sample_groups(bound, size, blocks, rng), "sampled"
+            doubted = doubt(bound, size * int(blocks.sum()))
     mean, signal, variance = found.estimate()
     return Moments(
         mean,

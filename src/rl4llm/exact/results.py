@@ -9,6 +9,7 @@ import numpy as np
 
 from rl4llm.core.arrays import Array, divide, dots
 from rl4llm.errors import UsageError
+from rl4llm.estimators.estimator import Estimator
 
 # A difference this small beside its terms is rounding.
 ROUNDING = 1e-13
@@ -30,7 +31,8 @@ class Random(NoRoute):
     """Users' code is random, so no route can be exact."""
 
     def __init__(
-        self, reason: str = "the function draws random numbers, or gives different results for the same group"
+        self,
+        reason: str = "the function draws random numbers or keeps state, so its results vary",
     ) -> None:
         super().__init__(reason)
 
@@ -117,6 +119,7 @@ class Moments:
         doubt: for a sampled result, why this many samples cannot be trusted, if so.
         rounding: for an exact result, what gives its `Errors`: roughly, or at more cost closely.
         precision: that of the weights.
+        estimator: the one that was measured, with its `batch` and the table of its `control` made concrete.
     """
 
     _mean: Array | Multiple
@@ -130,6 +133,7 @@ class Moments:
     doubt: str | None = None
     rounding: Callable[[bool], "Errors"] | None = field(default=None, repr=False)
     precision: str = "float64"
+    estimator: Estimator | None = field(default=None, repr=False)
 
     @cached_property
     def mean(self) -> Array:

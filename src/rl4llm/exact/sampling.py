@@ -40,7 +40,7 @@ def _totals(bound: BoundEstimator, rollouts: Rollouts, outside: Any) -> Totals:
         group_squares(bound, rollouts, weights),
         summed_gradient(bound, rollouts, weights),
     )
-    kept = np.asarray(shares.any((2, 3, 4)), dtype=float)
+    kept = estimator.keeps(batch)[..., 0].astype(float)
     clipped = estimator.clipped(batch, np.sign(advantages)).sum((2, 3, 4))
     return Totals(
         gradient,
@@ -54,7 +54,12 @@ def _totals(bound: BoundEstimator, rollouts: Rollouts, outside: Any) -> Totals:
 def _chunks(bound: BoundEstimator, groups: int, size: int) -> list[Array]:
     language = bound.task.language
     entries = (
-        bound.task.n_prompts * groups * size * language.length * language.vocab * (1 + whole_others(bound))
+        bound.task.n_prompts
+        * groups
+        * size
+        * language.length
+        * language.vocab
+        * (1 + bound.estimator.others_shown)
     )
     return np.array_split(np.arange(groups), min(groups, -(-entries // CHUNK)))
 
@@ -65,11 +70,11 @@ def sample_groups(bound: BoundEstimator, size: int, blocks: Array, rng: np.rando
     rest = []
     with working("Sampling groups", blocks.sum()) as advance:
         for block, groups in enumerate(blocks):
-            stock, totals = None if whole_others(bound) else _outside(bound, size, groups, rng), None
+            stock, totals = None if bound.estimator.others_shown else _outside(bound, size, groups, rng), None
             for chunk in _chunks(bound, groups, size):
-                rollouts = _draw(bound, len(chunk), size, rng)
+                rollouts = bound.drawn(len(chunk), size, rng)
                 others = stock if stock is None or stock.limit else stock[:, chunk]
-                if whole_others(bound):
+                if bound.estimator.others_shown:
                     others = _other_groups(bound, len(chunk), size, rng)
                 totals = _totals(bound, rollouts, others).plus(totals)
                 advance(len(chunk))
@@ -80,22 +85,10 @@ def sample_groups(bound: BoundEstimator, size: int, blocks: Array, rng: np.rando
     return Draws(sums, squares, kept, clipped, blocks)
 
 
-def _draw(bound: BoundEstimator, groups: int, size: int, rng: np.random.Generator) -> Rollouts:
-    prompts = np.arange(bound.task.n_prompts)[:, None, None, None]
-    return sample(
-        bound.task, bound.policies.sampler, np.tile(prompts, (1, groups, 1, size)), rng, bound.policies.draw
-    )
-
-
-def whole_others(bound: BoundEstimator) -> int:
-    """How many other groups a whole loss must be shown. A composition needs only their `Pool`."""
-    return int(bound.estimator.groups_per_batch) - 1 if bound.estimator.whole_loss else 0
-
-
 def _other_groups(bound: BoundEstimator, groups: int, size: int, rng: np.random.Generator) -> Any:
     task = bound.task
     prompts = rng.choice(
-        task.n_prompts, (task.n_prompts, groups, whole_others(bound), 1), p=task.prompt_weights
+        task.n_prompts, (task.n_prompts, groups, bound.estimator.others_shown, 1), p=task.prompt_weights
     )
     return bound.estimator.pool(
         bound.batch(sample(task, bound.policies.sampler, prompts.repeat(size, -1), rng, bound.policies.draw))
@@ -110,7 +103,7 @@ def _outside(bound: BoundEstimator, size: int, groups: int, rng: np.random.Gener
     limit = estimator.groups_per_batch == np.inf
     needed = 0 if limit else int(estimator.groups_per_batch) - 1
     chunks = _chunks(bound, max(groups, needed, 16), size)
-    pools = [estimator.pool(bound.batch(_draw(bound, len(chunk), size, rng))).fields for chunk in chunks]
+    pools = [estimator.pool(bound.batch(bound.drawn(len(chunk), size, rng))).fields for chunk in chunks]
     responses, tokens, count, mean, squares = (
         np.concatenate(each, axis=1) for each in zip(*pools, strict=True)
     )

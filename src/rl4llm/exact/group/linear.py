@@ -34,8 +34,10 @@ class Linear:
         mean, self.reward_variance = responses.reward_moments()
         values = responses.bound.values
         baseline = values[:, 0] if linear and values is not None else 0.0
-        # own = (G − 1)·other for a baseline from the group, and then E r cancels exactly.
-        self.constant = np.zeros_like(mean) if self.other else mean - baseline
+        # own = (G − 1)·other for a baseline from the group alone, and then E r cancels exactly.
+        self.constant = np.zeros_like(mean)
+        if not (self.other and structure.shift_free):
+            self.constant = (self.slope - (size - 1) * self.other) * mean - baseline
         self.own = responses.own(self.slope, self.constant)
 
     def mean(self) -> Array:
@@ -88,7 +90,7 @@ class Linear:
             unit, noise = responses.unit(1), self.reward_variance[:, None]
             energy = responses.inner(unit, unit)
             single = single + self.other**2 * others * noise * energy
-            if responses.free() is None:
+            if responses.free() is None and not (responses.drifts and self.constant.any()):
                 covariance = signal / self.slope**2
             else:
                 covariance = _square(responses, responses.reward_covariance(unit))

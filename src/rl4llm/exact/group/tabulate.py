@@ -12,7 +12,7 @@ from rl4llm.estimators.batch import Group
 from rl4llm.exact.group.tables import MAX_CELLS, Counts, Orders, Table, lattice
 from rl4llm.exact.results import NoRoute, Random
 from rl4llm.plumbing.progress import working
-from rl4llm.usercode.chance import Dice
+from rl4llm.usercode.state import untouched
 
 # A user's function is called once per row.
 MAX_CALLS = 300_000
@@ -98,16 +98,15 @@ def _by_members(advantage: Advantage, classes: Classes, size: int) -> Filled:
     else:
         table = Orders(count, size)
         members = table.classes
-    dice = [Dice(function) for function in advantage.structure.code]
-    results, rng = _call(advantage, classes, members), np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     probes = rng.integers(rows, size=_PROBES)
     # Code that breaks ties by chance does so on the groups with the most responses alike.
     alike = (members == np.sort(members)[:, size // 2, None]).sum(-1)
     again = np.arange(rows) if rows <= _TWICE else np.append(probes, np.argsort(-alike)[:_PROBES])
-    if any(each.rolled for each in dice) or not np.array_equal(
-        _call(advantage, classes, members[again]), results[again]
-    ):
-        raise Random
+    with untouched(*advantage.structure.code) as before:
+        results = _call(advantage, classes, members)
+        if before.changed or not np.array_equal(_call(advantage, classes, members[again]), results[again]):
+            raise Random
     group = _group(classes, table.classes, table.counts, size)
     if not symmetric:
         return Filled(table, group, results)

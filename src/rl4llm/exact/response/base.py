@@ -208,11 +208,10 @@ class Responses(ABC, Generic[Channel]):
 
     @property
     def has_penalties(self) -> bool:
-        """Whether some weight on the tokens is multiplied by no advantage."""
-        kl = self.estimator.loss_kl
-        return (kl is not None and not kl.on_states) or any(
-            rule.structure.penalises for rule, _ in self.rules
-        )
+        """Whether there is a term that no advantage multiplies."""
+        if any(rule.structure.penalises for rule, _ in self.rules):
+            return True
+        return self.estimator.loss_kl is not None
 
     @cached_property
     def signed(self) -> bool:

@@ -83,7 +83,7 @@ class Graph(Responses[Terms]):
             raise Unfactored("a bounded ratio of the whole response does not factor over tokens")
         if self.estimator.aggregation.structure.by_rows:
             raise Unfactored("the shares depend on the episode's turns")
-        own_share = self.estimator.aggregation.own_share(self.language.ending_lengths, self.language.length)
+        own_share = self.estimator.aggregation.ending_shares(self.language)
         self._even = bool((own_share == own_share[0]).all())
         self._share = Term((own_share[:1] if self._even else own_share)[None, :, None])
 
@@ -157,7 +157,8 @@ class Graph(Responses[Terms]):
         if kl := self.estimator.loss_kl:
             assert kl.structure.on_edges is not None
             for each in kl.structure.on_edges(Edges(self.policies)):
-                terms.append(Term(each.constant * _ONE, each.factor, each.log_factor, each.tilt))
+                paths = () if each.ahead is None else (Path(self.language.per_move(each.ahead)),)
+                terms.append(Term(each.constant * _ONE, each.factor, each.log_factor, each.tilt, paths))
         for rule, tokens in self.rules:
             if (steps := rule.structure.steps) is not None:
                 terms.append(Term(_ONE, paths=(Path(self.language.per_move(steps(tokens)), past=True),)))
