@@ -4,6 +4,7 @@ It reads a task's tables and shares no arithmetic with the library.
 """
 
 import itertools
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -181,6 +182,11 @@ def _per_group(name, options, r, lengths, longest):
     if callable(name):
         pairs = zip(r.reshape(-1, size).numpy(), lengths.reshape(-1, size).long().numpy(), strict=True)
         return torch.tensor(np.array([name(a.copy(), b.copy()) for a, b in pairs], float)).reshape(r.shape)
+    if name in ACROSS_GROUPS or name == "leave-one-out-optimal":
+        return r
+    if name == "vl-norm":
+        weights = lengths ** -options.get("alpha", 1.0)
+        return _per_group("grpo", options, r, lengths, longest) * weights / weights.sum(-1, True) * size
     if name == "rloo":
         return r - (r.sum(-1, True) - r) / (size - 1)
     if name in ("group-mean", "dr-grpo", "reinforce++-baseline", "prime-rl", "kimi"):
@@ -218,10 +224,40 @@ def _less_token_baseline(to_go, mask, probs, tokens):
     return to_go - torch.where(mask.sum(2, True) == 1, 0, baseline)
 
 
-def _most_uncertain(entropy, mask, share):
-    """Each group is a batch of its own."""
-    real = torch.where(mask > 0, entropy, torch.nan).flatten(2)
-    return entropy >= real.nanquantile(1 - share, dim=-1)[..., None, None] - 1e-13
+def _less_optimal_of_others(rewards, mask, probs, tokens):
+    energy = (((torch.eye(probs.shape[-1])[tokens] - probs) ** 2).sum(-1) * mask).sum(-1, True)
+    others = 1 - torch.eye(mask.shape[2]).double()
+    return rewards - others @ (energy * rewards) / (others @ energy)
+
+
+def _most_uncertain(entropy, mask, share, population):
+    """`population` has every entropy and how often it occurs, for a large batch."""
+    if population is None:
+        least = torch.where(mask > 0, entropy, torch.nan).flatten(1).nanquantile(1 - share, dim=-1)
+        return entropy >= least[:, None, None, None] - 1e-13
+    every, often = population
+    below = (often * (every <= every[:, None])).sum(-1) / often.sum()
+    return entropy >= every[below >= 1 - share].min() - 1e-13
+
+
+def _less_shrunk_baseline(name, rewards, rest, weights, groups):
+    """For each batch's first group. `rest` are the other groups' rewards, each counting with its weight."""
+    means, size = rest.mean(-1), rewards.shape[-1]
+    level = (weights * means).sum(-1, True)
+    if name == "other-prompts":
+        return rewards - level
+    errors = (weights * ((rest - means[..., None]) ** 2).sum(-1)).sum(-1, True) / (size * (size - 1))
+    spread = (weights * (means - level) ** 2).sum(-1, True)
+    share = (1 - 1 / groups) * errors / (errors + spread).clamp(min=1e-300)
+    return rewards - (1 - share) * (rewards.sum(-1, True) - rewards) / (size - 1) - share * level
+
+
+def _control(table, rewards, every, dynamic):
+    """b for rewards of shape (..., member), from a table whose knots span `every` reward."""
+    size = rewards.shape[-1]
+    others = rewards[..., [[j for j in range(size) if j != i] for i in range(size)]]
+    found = torch.tensor(np.interp(others.mean(-1), np.linspace(every.min(), every.max(), size), table))
+    return found * (others.amax(-1) > others.amin(-1)) if dynamic else found
 
 
 def _whole(log_ratio):
@@ -290,12 +326,12 @@ SURROGATES = {
     "sapo": lambda g, a, lp, n: (lambda tau: a * torch.sigmoid(tau * (g.exp() - 1)) * 4 / tau)(
         torch.where(a > 0, torch.tensor(1.0).double(), torch.tensor(1.05, dtype=torch.float64))
     ),
-    "dppo-tv": lambda g, a, lp, n: _dppo(g, a, lp, _total_variation, 0.2, 0.2, 3),
+    "dppo-tv": lambda g, a, lp, n: _dppo(g, a, lp, _total_variation, 0.15, 0.15, 1e4),
     "dppo-tv(low=0.05, high=0.1, cap=1.3)": lambda g, a, lp, n: _dppo(
         g, a, lp, _total_variation, 0.05, 0.1, 1.3
     ),
-    "dppo-kl": lambda g, a, lp, n: _dppo(g, a, lp, _binary_kl, 0.2, 0.2, 3),
-    "dppo-kl(low=0.01, high=0.03)": lambda g, a, lp, n: _dppo(g, a, lp, _binary_kl, 0.01, 0.03, 3),
+    "dppo-kl": lambda g, a, lp, n: _dppo(g, a, lp, _binary_kl, 0.05, 0.05, 1e4),
+    "dppo-kl(low=0.01, high=0.03)": lambda g, a, lp, n: _dppo(g, a, lp, _binary_kl, 0.01, 0.03, 1e4),
     "prime-rl": lambda g, a, lp, n: _prime_rl(g, a, lp, 0.2, 0.2, 1e-3),
     "prime-rl(low=0.05, high=0.1, tau=0.3)": lambda g, a, lp, n: _prime_rl(g, a, lp, 0.05, 0.1, 0.3),
     "quadratic-penalty": lambda g, a, lp, n: a * lp - 0.1 * g**2 / 2,
@@ -327,7 +363,9 @@ STANDARDISED = (
     "grpo", "gspo", "sapo", "dapo", "dapo-dynamic", "cispo", "dppo-tv", "dppo-kl", "off-policy-mask",
     "geometric-mask", "vespo", "gmpo", "quadratic-penalty", "top-entropy", "dapo-overlong",
 )  # fmt: skip
+ACROSS_GROUPS = ("other-prompts", "james-stein")
 DEFAULTS = {
+    "vl-norm": ("max-length", "clip"),
     "grpo": ("response-mean", "clip"),
     "gspo": ("response-mean", "gspo"),
     "sapo": ("response-mean", "sapo"),
@@ -367,14 +405,15 @@ def brute_force(task, name, size, policies, **options):
         groups.append((members, weights / weights.sum().clamp(min=1e-300)))
     anyone = torch.cat([members for members, _ in groups])
     how_often = torch.cat([each * f for (_, each), f in zip(groups, task.prompt_weights, strict=True)])
-    means, variances = [], []
+    how_often, means, variances = how_often / how_often.sum().clamp(min=1e-300), [], []
+    large = options.get("groups_per_batch", math.inf) == math.inf
     for members, weights in groups:
         batches = members[:, None]
-        for _ in range(options.get("groups_per_batch", 1) - 1):
+        for _ in range(0 if large else options["groups_per_batch"] - 1):
             extra = anyone.repeat(len(batches), 1)[:, None]
             batches = torch.cat([batches.repeat_interleave(len(anyone), 0), extra], 1)
-            weights = torch.outer(weights, how_often / how_often.sum().clamp(min=1e-300)).ravel()
-        gradients = _gradients(task, name, options, policies, cases, batches)
+            weights = torch.outer(weights, how_often).ravel()
+        gradients = _gradients(task, name, options, policies, cases, batches, large and (anyone, how_often))
         means.append(torch.tensordot(weights, gradients, 1))
         variances.append(weights @ ((gradients - means[-1]) ** 2).sum((1, 2)))
     return torch.stack(means).numpy(), torch.stack(variances).numpy()
@@ -384,26 +423,45 @@ def _roles(policies):
     return policies.current, policies.old, policies.sampler, policies.reference
 
 
-def _gradients(task, name, options, policies, cases, batches):
-    """ĝ of the first group of each batch; `batches` holds cases as (batch, group, member)."""
+def _gradients(task, name, options, policies, cases, batches, large):
+    """ĝ of the first group of each batch; `batches` holds cases as (batch, group, member).
+
+    For a `large` batch, that holds every group and its chance, and the batch's statistics are theirs.
+    """
     current, old, sampler, ref = (_log_softmax(each) for each in _roles(policies))
     kl, beta = options.get("kl"), options.get("beta", 0.0)
     aggregation, rule = DEFAULTS.get(name, ("token-sum", "none"))
     aggregation, rule = options.get("aggregation", aggregation), options.get("ratio", rule)
     gap = cases.at(current) - cases.at(ref)
     paid = cases.paid - beta * {"k1-reward": gap, "k3-reward": _k3(gap)}.get(kl, 0.0)
-    mask = cases.mask[batches]
+    mask, trained = cases.mask[batches], cases.mask
     lengths = mask.sum(-1, True)
-    advantage = _per_case(name, options, task, cases, paid, current, _rows(task, policies.current))
-    if advantage is None:
-        rewards = paid.sum(-1)[batches]
-        advantage = _per_group(name, options, rewards, lengths[..., 0], mask.shape[-1])[..., None]
-    else:
-        advantage = advantage[batches]
+    if options.get("mask_truncated") and task.language.eos is not None:
+        trained = trained * ((cases.tokens == task.language.eos) * cases.mask).sum(-1, True)
+    by_case = _per_case(name, options, task, cases, paid, current, _rows(task, policies.current))
+
+    def advantages(of):
+        if by_case is not None:
+            return by_case[of]
+        return _per_group(name, options, paid.sum(-1)[of], cases.mask.sum(-1)[of], mask.shape[-1])[..., None]
+
+    def over_the_batch(values):
+        """The sum of values(advantages) over the batch's trained tokens; in a large one, per group."""
+        of = large[0][:, None] if large else batches
+        sums = (values(advantages(of)) * trained[of]).sum((1, 2, 3), True)
+        return large[1] @ sums.ravel() if large else sums
+
+    advantage, tokens = advantages(batches), over_the_batch(lambda _: 1).clamp(min=1e-300)
     if name in ("reinforce++", "reinforce++-baseline"):
-        axes, count = (1, 2, 3), mask.sum((1, 2, 3), True)
-        advantage = advantage - (advantage * mask).sum(axes, True) / count
-        advantage = advantage / ((advantage**2 * mask).sum(axes, True) / (count - 1) + 1e-8).sqrt()
+        mean = over_the_batch(lambda a: a) / tokens
+        squares = over_the_batch(lambda a: (a - mean) ** 2)
+        advantage = (advantage - mean) / (
+            squares / (tokens if large else (tokens - 1).clamp(min=1)) + 1e-8
+        ).sqrt()
+    if name in ACROSS_GROUPS:
+        rewards, groups = paid.sum(-1), math.inf if large else batches.shape[1]
+        rest = (rewards[large[0]], large[1]) if large else (rewards[batches[:, 1:]], 1 / max(groups - 1, 1))
+        advantage = _less_shrunk_baseline(name, rewards[batches[:, 0]], *rest, groups)[:, None, :, None]
 
     where = cases.prompts[batches][..., None], cases.states[batches]
     logits = current[where].requires_grad_()
@@ -411,8 +469,15 @@ def _gradients(task, name, options, policies, cases, batches):
     entropy = -(everything.exp() * everything).sum(-1)
     if name == "optimal-token-baseline":
         advantage = _less_token_baseline(advantage, mask, old[where].exp(), cases.tokens[batches])
+    if name == "leave-one-out-optimal":
+        advantage = _less_optimal_of_others(advantage, mask, current[where].exp(), cases.tokens[batches])
     if name == "top-entropy":
-        advantage = advantage * _most_uncertain(entropy.detach(), mask, options.get("share", 0.2))
+        every = -(current.exp() * current).sum(-1)[cases.prompts[:, None], cases.states]
+        often = (torch.tensor(task.prompt_weights)[cases.prompts] * cases.chance(sampler))[
+            :, None
+        ] * cases.mask
+        population = (every[often > 0], often[often > 0]) if large else None
+        advantage = advantage * _most_uncertain(entropy.detach(), mask, options.get("share", 0.2), population)
     lp = everything.gather(-1, cases.tokens[batches][..., None])[..., 0] * mask
     old_lp, sampler_lp, ref_lp = (cases.at(table)[batches] for table in (old, sampler, ref))
     correction = options.get("correction", name if name == "geometric-mask" else None)
@@ -422,14 +487,16 @@ def _gradients(task, name, options, policies, cases, batches):
     if rule in DELTAS:
         advantage = advantage * ((advantage >= 0) | (_whole(sampler_lp - lp) / lengths <= DELTAS[rule]))
     objective = SURROGATES[rule](lp - behind, advantage, lp, lengths)
-    gap = lp - ref_lp
+    gap, whole_kl = lp - ref_lp, (everything.exp() * (everything - ref[where])).sum(-1) * mask
     penalties = {
         "k1-loss": gap,
         "k2-loss": gap**2 / 2,
         "k3-loss": _k3(gap),
         "k3-ratio-loss": _k3(gap) * (lp - old_lp).exp(),
         "k3-sequence-loss": _k3(_whole(gap)) / lengths,
-        "full-loss": (everything.exp() * (everything - ref[where])).sum(-1),
+        "full-loss": whole_kl,
+        # A token also answers for the KL at every position that it leads to.
+        "rao-blackwell": whole_kl + (lp * (_to_go(whole_kl) - whole_kl).detach()),
     }
     objective = objective - beta * penalties.get(kl, 0.0) + options.get("entropy_bonus", 0.0) * entropy
     divisor = {
@@ -438,10 +505,15 @@ def _gradients(task, name, options, policies, cases, batches):
         "row-mean": lengths,
         "episode-vote": lengths,
         "max-length": mask.shape[-1],
-        "prompt-mean": lengths.mean(2, True),
-        "batch-mean": lengths.mean((1, 2), True),
+        "prompt-mean": trained[batches].sum(-1, True).mean(2, True).clamp(min=1e-300),
+        "batch-mean": tokens / batches.shape[1] / batches.shape[2],
     }[aggregation]
-    (objective * mask / divisor)[:, 0].sum(-1).mean(-1).sum().backward()
+    objective = objective * trained[batches] / divisor
+    if "control" in options:
+        rewards = cases.paid.sum(-1)
+        baselines = _control(options["control"], rewards[batches], rewards, name == "dapo-dynamic")
+        objective = objective - baselines[..., None] * (lp - sampler_lp).exp() * mask
+    objective[:, 0].sum(-1).mean(-1).sum().backward()
     rows = _rows(task, policies.current)[cases.states[batches[:, 0]]].flatten(1)
     reads = torch.eye(policies.current.params.shape[1]).double()[rows]
     return reads.transpose(1, 2) @ logits.grad[:, 0].flatten(1, 2)

@@ -72,8 +72,8 @@ def trl():
 @pytest.mark.parametrize(
     ("mode", "options"),
     [
-        ("dppo_tv", "(low=0.1, high=0.15)"),
-        ("dppo_kl", "(low=0.1, high=0.15)"),
+        ("dppo_tv", "(low=0.1, high=0.15, cap=3)"),
+        ("dppo_kl", "(low=0.1, high=0.15, cap=3)"),
         ("geo_mean", "(low=0.1, high=0.15)"),
         ("dro", "(tau=0.3)"),
     ],

@@ -5,7 +5,7 @@ import pytest
 
 import rl4llm
 from rl4llm.errors import UsageError
-from rl4llm.estimators.catalogue import CATALOGUE
+from rl4llm.estimators.catalogue import ALIASES, CATALOGUE, entry_name
 
 EOS = rl4llm.eos_testbed(length=4)
 DENSE = rl4llm.make_task("steps-dense", vocab=3, length=3)
@@ -83,3 +83,58 @@ def test_a_spelling_and_keywords_give_one_estimator():
 def test_a_bad_spelling_names_its_cause(spelling, message):
     with pytest.raises(UsageError, match=message):
         rl4llm.estimator(spelling)
+
+
+TRL = ["grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo", "vespo", "luspo"]
+VERL = [
+    "gae", "reinforce_plus_plus", "reinforce_plus_plus_baseline", "remax", "rloo", "opo", "grpo_passk",
+    "rloo_vectorized", "grpo_vectorized", "optimal_token_baseline", "tir_optimal_token_baseline", "vanilla",
+    "dppo_tv", "dppo_kl", "gspo", "geo_mean", "dro",
+]  # fmt: skip
+OPENRLHF = ["reinforce", "reinforce_baseline", "group_norm", "flash_reinforce"]
+
+
+@pytest.mark.parametrize("name", dict.fromkeys([*TRL, *VERL, *OPENRLHF, *ALIASES]))
+def test_a_trainers_name_is_built_on_an_entry(name):
+    assert rl4llm.estimator(name).advantage == rl4llm.estimator(entry_name(name)).advantage
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ("bnpo", "dapo"),
+        ("luspo(eps=0)", "gspo(eps=0, aggregation=token-sum)"),
+        ("luspo(aggregation=response-mean)", "gspo"),
+        ("grpo(aggregation=token-mean, kl=low_var_kl)", "grpo(aggregation=batch-mean, kl=k3-loss)"),
+    ],
+)
+def test_a_trainers_name_takes_options(theirs, ours):
+    assert rl4llm.estimator(theirs) == rl4llm.estimator(ours)
+
+
+@pytest.mark.parametrize(("name", "cosine"), [("dppo-tv", 0.733), ("dppo-kl", 0.683)])
+def test_dppo_has_the_bounds_of_verls_example(name, cosine):
+    row = rl4llm.compare(name, staleness=8).rows[-1]
+    assert row.cosine == pytest.approx(cosine, abs=5e-4)
+
+
+def test_rows_split_is_slimes_code():
+    row = rl4llm.compare("rows-split", "tool", groups_per_batch=1).rows[-1]
+    assert row.cosine == pytest.approx(0.741, abs=5e-4)
+
+
+def test_remax_costs_one_more_rollout():
+    assert [rl4llm.estimator(name).rollouts(8) for name in ("remax", "rloo")] == [9, 8]
+
+
+@pytest.mark.parametrize("name", CATALOGUE)
+def test_every_entry_gives_its_formula_and_source(name):
+    assert all((CATALOGUE[name].formula, CATALOGUE[name].source, CATALOGUE[name].family))
+
+
+def test_the_list_has_every_name_in_every_format(cli, tmp_path):
+    rows = cli("list", "--json", "--out", tmp_path / "names.md").json["rows"]
+    by_name = {row["name"]: row for row in rows if row["kind"] == "estimator"}
+    assert list(by_name) == list(CATALOGUE)
+    assert "bnpo" in by_name["dapo"]["aliases"]
+    assert "james-stein" in (tmp_path / "names.md").read_text()

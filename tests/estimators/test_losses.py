@@ -9,6 +9,7 @@ import pytest
 
 import rl4llm
 from rl4llm.errors import UsageError
+from rl4llm.estimators.batch import POLICIES
 from rl4llm.exact.figures import HEADLINE
 from rl4llm.usercode.loading import load_object
 from tests import oracle
@@ -140,7 +141,7 @@ def unpacked(logprobs, mask, rewards):
 def by_autograd(task, loss, policies, size):
     """The mean and variance on prompt 0, from a backward pass through a table for each ordered group."""
     cases = oracle.cases_of(task)
-    tables = {name: torch.tensor(getattr(policies, name).logprobs) for name in vars(policies)}
+    tables = {name: torch.tensor(getattr(policies, name).logprobs) for name in POLICIES}
     chances, mean, second = cases.chance(tables["sampler"]), 0.0, 0.0
     for group in itertools.product(torch.nonzero(cases.prompts == 0).ravel().tolist(), repeat=size):
         rows, table = list(group), tables["current"].clone().requires_grad_()
