@@ -4,18 +4,28 @@ A comment on the line before a block changes that: `<!-- not run: why -->`, `<!-
 `<!-- output -->` before a text block whose lines the previous block must have printed.
 """
 
-import importlib
+import inspect
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from rl4llm.estimators.catalogue import CATALOGUE
+
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
+reference = SimpleNamespace(**runpy.run_path(str(ROOT / "scripts" / "reference.py")))
+PAGES = [
+    ROOT / "README.md",
+    ROOT / "CONTRIBUTING.md",
+    ROOT / "CHANGELOG.md",
+    *sorted((ROOT / "docs").rglob("*.md")),
+]
 BLOCK = re.compile(r"^(?:<!-- ([^\n]*?) -->\n)?```(\w*)\n(.*?)^```$", re.M | re.S)
 BETWEEN = "--- next block ---"
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
@@ -81,18 +91,27 @@ def test_links(page):
 
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text(encoding="utf-8")
-    assert [page.name for page in PAGES[2:] if f"(docs/{page.name})" not in readme] == []
+    assert [page for page in PAGES[3:] if f"({page.relative_to(ROOT).as_posix()})" not in readme] == []
 
 
-def test_the_api_page_lists_exactly_the_public_names():
-    text = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
-    sections = dict(re.findall(r"^## `([\w.]+)`\n(.*?)(?=^## |\Z)", text, re.M | re.S))
-    declared = {
-        ".".join(path.relative_to(ROOT / "src").with_suffix("").parts).removesuffix(".__init__")
-        for path in (ROOT / "src").rglob("*.py")
-        if re.search(r"^__all__ = ", path.read_text(encoding="utf-8"), re.M)
-    }
-    assert set(sections) == declared
-    for module, section in sections.items():
-        cells = " ".join(re.findall(r"^\| (`.*?) \|", section, re.M))
-        assert set(re.findall(r"`(\w+)[^`]*`", cells)) == set(importlib.import_module(module).__all__), module
+@pytest.mark.parametrize("name", reference.PAGES)
+def test_the_reference_is_what_the_code_gives(name):
+    pytest.importorskip("trl")
+    assert (reference.FOLDER / name).read_text(encoding="utf-8") == reference.text_of(name), "run make docs"
+
+
+def undescribed(function):
+    entries = re.findall(r"^\s+(\*{0,2}\w[\w, *]*):", (function.__doc__ or "").partition("Args:")[2], re.M)
+    return set(inspect.signature(function).parameters) - set(re.findall(r"\w+", " ".join(entries)))
+
+
+def test_every_public_function_describes_each_argument():
+    pytest.importorskip("trl")
+    functions = {name: thing for _, name, thing in reference.public_objects() if inspect.isfunction(thing)}
+    assert len(functions) > 40
+    assert {name: missing for name, each in functions.items() if (missing := undescribed(each))} == {}
+    assert undescribed(run) == {"command", "folder", "status"}
+
+
+def test_every_estimator_has_a_formula_and_a_source():
+    assert [name for name, entry in CATALOGUE.items() if not (entry.formula and entry.source)] == []

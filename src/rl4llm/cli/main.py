@@ -35,7 +35,7 @@ COMMANDS = {
 }
 
 
-def _app(chosen: str | None) -> App:
+def command_line(chosen: str | None) -> App:
     """The chosen command's help is its own docstring. The others get a line, and stay unimported."""
     app = App(
         name="rl4llm",
@@ -73,7 +73,7 @@ def run(arguments: Sequence[str] | None = None) -> int:
 
 def _status(arguments: Sequence[str]) -> int:
     try:
-        status = _app(next(iter(arguments), None))(arguments, exit_on_error=False, print_error=False)
+        status = command_line(next(iter(arguments), None))(arguments, exit_on_error=False, print_error=False)
     except (Rl4llmError, CycloptsError) as error:
         return _fail(str(error))
     except MemoryError:

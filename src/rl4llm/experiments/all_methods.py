@@ -6,19 +6,13 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from rl4llm import (
-    make_task,
-    train,
-)
+from rl4llm import make_task, train
 from rl4llm.experiments.common.data import Amount, Data, Rows
-from rl4llm.experiments.common.measuring import (
-    curves,
-    tagged,
-)
-from rl4llm.experiments.common.panels import line, lines, panels
+from rl4llm.experiments.common.measuring import curves, tagged
+from rl4llm.experiments.common.panels import line, lines, looks, panels
 from rl4llm.experiments.common.shape import Experiment, Quoted
 from rl4llm.experiments.common.words import listed, times
-from rl4llm.report.style import colour, looks
+from rl4llm.report.style import colour
 
 BETA, STEPS, SEEDS, NEAR = 0.5, 1000, 5, 0.05
 FAMILIES = {

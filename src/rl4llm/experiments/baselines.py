@@ -5,16 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 from matplotlib.figure import Figure
 
-from rl4llm import (
-    make_task,
-)
+from rl4llm import make_task
 from rl4llm.core.arrays import Array
 from rl4llm.experiments.common.data import Amount, Data, Rows
-from rl4llm.experiments.common.measuring import (
-    at_pass_rate,
-    compared,
-    tagged,
-)
+from rl4llm.experiments.common.measuring import at_pass_rate, compared, tagged
 from rl4llm.experiments.common.panels import GUIDE, lines, panels, shades
 from rl4llm.experiments.common.shape import Experiment
 from rl4llm.experiments.common.words import moves, times

@@ -6,20 +6,10 @@ from functools import partial
 import numpy as np
 from matplotlib.figure import Figure
 
-from rl4llm import (
-    Policy,
-    Task,
-    make_task,
-    optimal_policy,
-    train,
-)
+from rl4llm import Policy, Task, make_task, optimal_policy, train
 from rl4llm.core.arrays import Array
 from rl4llm.experiments.common.data import Data, Rows
-from rl4llm.experiments.common.measuring import (
-    along,
-    expectation,
-    tagged,
-)
+from rl4llm.experiments.common.measuring import along, expectation, tagged
 from rl4llm.experiments.common.panels import GUIDE, lines, marks, panels, shades
 from rl4llm.experiments.common.shape import Experiment
 from rl4llm.experiments.common.words import moves, pick

@@ -5,10 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from matplotlib.figure import Figure
 
-from rl4llm import (
-    by_position,
-    make_task,
-)
+from rl4llm import by_position, make_task
 from rl4llm.core.arrays import Array
 from rl4llm.experiments.common.data import Amount, Data, Rows
 from rl4llm.experiments.common.panels import lines, panels, shades

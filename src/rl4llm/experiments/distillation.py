@@ -6,22 +6,12 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from rl4llm import (
-    Task,
-    make_task,
-    optimal_policy,
-    train,
-)
+from rl4llm import Task, make_task, optimal_policy, train
 from rl4llm.experiments.common.data import Amount, Data, Rows
-from rl4llm.experiments.common.measuring import (
-    compared,
-    curves,
-    tagged,
-)
-from rl4llm.experiments.common.panels import GUIDE, count_axis, marks, panels, shades
+from rl4llm.experiments.common.measuring import compared, curves, tagged
+from rl4llm.experiments.common.panels import GUIDE, count_axis, looks, marks, panels, shades
 from rl4llm.experiments.common.shape import Experiment, Quoted
 from rl4llm.experiments.common.words import listed, moves, pick
-from rl4llm.report.style import looks
 
 BETA, STEPS, GROUP, SEEDS = 0.5, 300, 4, 4
 METHODS = ("rloo", "distill-on-policy")

@@ -19,9 +19,7 @@ from rl4llm.core.adam import Adam
 from rl4llm.core.arrays import Array
 from rl4llm.core.rollouts import Rollouts, trace
 from rl4llm.experiments.common.data import Amount, Data, Rows
-from rl4llm.experiments.common.measuring import (
-    position,
-)
+from rl4llm.experiments.common.measuring import position
 from rl4llm.experiments.common.panels import line, panels
 from rl4llm.experiments.common.shape import Experiment
 from rl4llm.experiments.common.words import moves, pick

@@ -4,11 +4,7 @@ from collections.abc import Iterator
 
 from matplotlib.figure import Figure
 
-from rl4llm import (
-    make_task,
-    moments,
-    true_gradient,
-)
+from rl4llm import make_task, moments, true_gradient
 from rl4llm.experiments.common.data import Amount, Data, Rows
 from rl4llm.experiments.common.panels import lines, panels
 from rl4llm.experiments.common.shape import Experiment

@@ -5,17 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 from matplotlib.figure import Figure
 
-from rl4llm import (
-    make_task,
-    metrics,
-    train,
-)
+from rl4llm import make_task, metrics, train
 from rl4llm.experiments.common.data import Amount, Data, Rows
-from rl4llm.experiments.common.measuring import (
-    compared,
-    curves,
-    tagged,
-)
+from rl4llm.experiments.common.measuring import compared, curves, tagged
 from rl4llm.experiments.common.panels import count_axis, lines, panels
 from rl4llm.experiments.common.shape import Experiment
 from rl4llm.experiments.common.words import moves

@@ -17,9 +17,7 @@ from rl4llm import (
 from rl4llm.core.arrays import Array
 from rl4llm.core.rollouts import listing
 from rl4llm.experiments.common.data import Amount, Data, Rows
-from rl4llm.experiments.common.measuring import (
-    tagged,
-)
+from rl4llm.experiments.common.measuring import tagged
 from rl4llm.experiments.common.panels import lines, panels, shades
 from rl4llm.experiments.common.shape import Experiment
 from rl4llm.experiments.common.words import listed, times

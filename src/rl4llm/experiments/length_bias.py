@@ -4,23 +4,13 @@ from collections.abc import Iterator
 
 from matplotlib.figure import Figure
 
-from rl4llm import (
-    Policy,
-    Task,
-    compare,
-    make_task,
-    train,
-)
+from rl4llm import Policy, Task, compare, make_task, train
 from rl4llm.experiments.common.data import Amount, Data, Rows
-from rl4llm.experiments.common.measuring import (
-    along,
-    expectation,
-    tagged,
-)
-from rl4llm.experiments.common.panels import bars, lines, panels
+from rl4llm.experiments.common.measuring import along, expectation, tagged
+from rl4llm.experiments.common.panels import bars, lines, looks, panels
 from rl4llm.experiments.common.shape import Experiment
 from rl4llm.experiments.common.words import direction, listed, pick
-from rl4llm.report.style import colour, looks
+from rl4llm.report.style import colour
 
 METHODS = ("grpo", "dr-grpo", "dapo")
 KINDS = ("right", "wrong")

@@ -5,16 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 from matplotlib.figure import Figure
 
-from rl4llm import (
-    Task,
-    finite_state_task,
-    make_task,
-)
+from rl4llm import Task, finite_state_task, make_task
 from rl4llm.experiments.common.data import Data, Rows
-from rl4llm.experiments.common.measuring import (
-    compared,
-    tagged,
-)
+from rl4llm.experiments.common.measuring import compared, tagged
 from rl4llm.experiments.common.panels import count_axis, lines, panels
 from rl4llm.experiments.common.shape import Experiment
 from rl4llm.experiments.common.words import listed, moves, pick, times

@@ -15,11 +15,7 @@ from rl4llm import (
 )
 from rl4llm.core.arrays import Array
 from rl4llm.experiments.common.data import Amount, Data, Rows
-from rl4llm.experiments.common.measuring import (
-    curves,
-    position,
-    tagged,
-)
+from rl4llm.experiments.common.measuring import curves, position, tagged
 from rl4llm.experiments.common.panels import panels
 from rl4llm.experiments.common.shape import Experiment, Quoted
 from rl4llm.experiments.common.words import moves

@@ -6,18 +6,11 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from rl4llm import (
-    Policy,
-    Task,
-    make_task,
-    metrics,
-    train,
-)
+from rl4llm import Policy, Task, make_task, metrics, train
 from rl4llm.experiments.common.data import Amount, Data, Rows
-from rl4llm.experiments.common.panels import bars, count_axis, line, panels
+from rl4llm.experiments.common.panels import bars, count_axis, line, looks, panels
 from rl4llm.experiments.common.shape import Experiment, Quoted
 from rl4llm.experiments.common.words import direction, listed, moves
-from rl4llm.report.style import looks
 
 KS = tuple(2**power for power in range(9))
 METHODS = ("rloo", "maxrl", "pass@k")

@@ -6,18 +6,12 @@ import numpy as np
 from matplotlib.figure import Figure
 from scipy.stats import binom
 
-from rl4llm import (
-    make_task,
-)
+from rl4llm import make_task
 from rl4llm.experiments.common.data import Data, Rows
-from rl4llm.experiments.common.measuring import (
-    at_pass_rate,
-    compared,
-)
-from rl4llm.experiments.common.panels import GUIDE, marks, panels, shades
+from rl4llm.experiments.common.measuring import at_pass_rate, compared
+from rl4llm.experiments.common.panels import GUIDE, looks, marks, panels, shades
 from rl4llm.experiments.common.shape import Experiment
 from rl4llm.experiments.common.words import times
-from rl4llm.report.style import looks
 
 GROUP, K = 8, 4
 RATES = (0.01, 0.02, 0.05, *(step / 10 for step in range(1, 10)), 0.95, 0.98, 0.99)

@@ -4,13 +4,9 @@ from collections.abc import Iterator
 
 from matplotlib.figure import Figure
 
-from rl4llm import (
-    make_task,
-)
+from rl4llm import make_task
 from rl4llm.experiments.common.data import Data, Rows
-from rl4llm.experiments.common.measuring import (
-    compared,
-)
+from rl4llm.experiments.common.measuring import compared
 from rl4llm.experiments.common.panels import lines, panels
 from rl4llm.experiments.common.shape import Experiment
 from rl4llm.experiments.common.words import moves

@@ -72,11 +72,12 @@ def _distance(first: str, second: str) -> float:
     return float(np.sqrt(np.dot((2, 4, 3), np.subtract(to_rgb(first), to_rgb(second)) ** 2)))
 
 
-def looks(methods: Iterable[str]) -> dict[str, dict[str, Any]]:
+def looks(methods: Iterable[str], *, own_colours: bool = False) -> dict[str, dict[str, Any]]:
     """Line properties for the methods of one figure, such that any two can be told apart.
 
     A method keeps its own colour unless an earlier one looks like it, and then takes the most distinct one
-    that is left. Once the palette runs out, those that look alike differ in dash and marker.
+    that is left. Once the palette runs out, those that look alike differ in dash and marker. So do they with
+    `own_colours`, which is for panels that share some of their methods.
     """
     result: dict[str, dict[str, Any]] = {}
 
@@ -88,8 +89,8 @@ def looks(methods: Iterable[str]) -> dict[str, dict[str, Any]]:
     # Those that are first with their colour choose first.
     for method in sorted(names, key=lambda name: own.index(colour(name)) != names.index(name)):
         shade = colour(method)
-        if room(shade) < _DISTINCT and room(farthest := max(PALETTE, key=room)) > room(shade):
-            shade = farthest
+        if not own_colours and room(shade) < _DISTINCT:
+            shade = max((shade, *PALETTE), key=room)
         alike = [look for look in result.values() if _distance(shade, look["color"]) < _DISTINCT]
         dash = min(("-", "--", ":", "-."), key=_uses(alike, "linestyle"))
         nearest = [look for look in alike if look["linestyle"] == dash]

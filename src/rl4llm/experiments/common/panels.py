@@ -12,7 +12,8 @@ from matplotlib.transforms import offset_copy
 from numpy.typing import ArrayLike
 
 from rl4llm.experiments.common.data import Data
-from rl4llm.report.style import MARKERS, canvas, looks
+from rl4llm.report import style
+from rl4llm.report.style import MARKERS, canvas
 
 Look: TypeAlias = Mapping[str, Any]
 GUIDE: dict[str, Any] = {"color": "#777777", "linestyle": ":", "linewidth": 1.2, "marker": ""}
@@ -51,6 +52,11 @@ def _add_legends(figure: Figure, axes: list[Axes]) -> None:
             )
 
 
+def looks(methods: Iterable[str]) -> dict[str, dict[str, Any]]:
+    """Line properties under which a method has one colour in every experiment."""
+    return style.looks(methods, own_colours=True)
+
+
 def shades(values: Iterable[Any], label: str = "{}") -> dict[Any, dict[str, Any]]:
     """Line properties for series that are not methods: browns, which no method has."""
     values = list(values)
@@ -68,8 +74,8 @@ def shades(values: Iterable[Any], label: str = "{}") -> dict[Any, dict[str, Any]
 
 def marks(axes: Axes, x: ArrayLike, y: ArrayLike, look: Look, **changes: Any) -> None:
     """Points in a series' look, joined only if `changes` give a line style."""
-    style: dict[str, Any] = {**look, "linestyle": "", **changes}
-    axes.plot(x, y, **style)
+    merged: dict[str, Any] = {**look, "linestyle": "", **changes}
+    axes.plot(x, y, **merged)
 
 
 def line(axes: Axes, data: Data, x: str, y: str, look: Look) -> None:
