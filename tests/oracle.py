@@ -256,7 +256,9 @@ def _control(table, rewards, every, dynamic):
     """b for rewards of shape (..., member), from a table whose knots span `every` reward."""
     size = rewards.shape[-1]
     others = rewards[..., [[j for j in range(size) if j != i] for i in range(size)]]
-    found = torch.tensor(np.interp(others.mean(-1), np.linspace(every.min(), every.max(), size), table))
+    found = torch.tensor(
+        np.interp(others.mean(-1).numpy(), np.linspace(float(every.min()), float(every.max()), size), table)
+    )
     return found * (others.amax(-1) > others.amin(-1)) if dynamic else found
 
 

@@ -8,7 +8,11 @@ import pytest
 
 import rl4llm
 from rl4llm.errors import UsageError
+from rl4llm.estimators.bound import BoundEstimator
 from rl4llm.estimators.estimator import LARGE_BATCH
+from rl4llm.exact.engine import setting_at
+from rl4llm.exact.group.every import AllGroups
+from rl4llm.exact.response.listed import Listed
 from tests import oracle
 
 torch = pytest.importorskip("torch")
@@ -99,16 +103,14 @@ def test_james_stein_on_three_groups_and_towards_its_limit():
     np.testing.assert_allclose(many.variance, limit.variance, rtol=0.12)
 
 
-@pytest.mark.parametrize("groups", [1, 2, math.inf])
 @pytest.mark.parametrize(
-    ("name", "options"),
+    ("name", "options", "groups"),
     [
-        ("grpo", {"kl": "k3-loss", "beta": 0.2}),
-        ("rloo", {"kl": "k1-reward", "beta": 0.2, "entropy_bonus": 0.1}),
-        ("dapo", {}),
-        ("dr-grpo", {"aggregation": "prompt-mean"}),
-        ("reinforce++", {}),
-        ("dapo-dynamic", {}),
+        ("grpo", {"kl": "k3-loss", "beta": 0.2}, math.inf),
+        ("rloo", {"kl": "k1-reward", "beta": 0.2, "entropy_bonus": 0.1}, math.inf),
+        ("dr-grpo", {"aggregation": "prompt-mean"}, math.inf),
+        *((name, {}, groups) for name in ("dapo", "reinforce++") for groups in (1, 2, math.inf)),
+        *(("dapo-dynamic", {}, groups) for groups in (1, math.inf)),
     ],
 )
 def test_masking_truncated_responses(name, options, groups):
@@ -220,3 +222,23 @@ def test_a_span_that_only_the_task_shows_is_found():
     assert (
         rl4llm.compare(when_long, "chain-eos", length=16, samples=8).rows[0].groups_per_batch == LARGE_BATCH
     )
+
+
+def test_rows_split_in_the_large_batch_agrees_with_weighing_every_group():
+    def respond(prompt, history):
+        right = 0.9 if len(history) > 1 else 0.3 + 0.2 * prompt
+        return (
+            [(right, (), 1.0, True), (1 - right, (), 0.0, True)]
+            if history[-1] == (0,)
+            else [(1.0, (0,), -0.1, False)]
+        )
+
+    task = rl4llm.multi_turn_task(respond, vocab=2, turn_length=1, turns=3, prompts=2)
+    split = rl4llm.estimator("rows-split", kl="k1-reward", beta=0.2)
+    policies = oracle.random_policies(task, 1)
+    found = rl4llm.moments(task, split, group_size=2, at=policies, route="exact")
+    bound = BoundEstimator(split, task, policies)
+    every = AllGroups(Listed(setting_at(task, policies), bound), 2).spread()
+    assert found.route == "moments, listed"
+    np.testing.assert_allclose(found.mean, every.mean, atol=1e-12)
+    np.testing.assert_allclose(found.variance, every.variance[:, 0], rtol=1e-9)

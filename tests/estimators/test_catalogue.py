@@ -45,7 +45,9 @@ def holds_on(task, size, name, claim):
     if claim == "unbiased":
         return same(moments(task).mean, rl4llm.true_gradient(task), 1e-12)
     if claim == "aligned":
-        return all(row.cosine > 1 - 1e-12 for row in rl4llm.compare(name, task, group_size=size).rows[:-1])
+        return all(
+            (row.cosine or 0) > 1 - 1e-12 for row in rl4llm.compare(name, task, group_size=size).rows[:-1]
+        )
     moved, tolerance = (task.shifted(offset=3), 1e-9) if claim == "shift" else (task.shifted(scale=3), 1e-3)
     before, after = moments(task), moments(moved)
     return same(after.mean, before.mean, tolerance) and same(after.variance, before.variance, tolerance)

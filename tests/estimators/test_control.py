@@ -203,10 +203,14 @@ def test_what_was_learned_survives_a_wider_range_of_rewards():
     np.testing.assert_allclose(learner.baselines(rewards, np.ones(rewards.shape)), 0.5 - others, atol=0.1)
 
 
-def test_a_table_is_fitted_from_rewards_and_lengths_alone():
-    (drawn,) = batches(rl4llm.estimator("rloo"), DEFAULT, 8, 1, groups=300)
-    table = fitted(rl4llm.estimator("rloo"), Batch(drawn.mask, drawn.rewards))
-    assert variance(DEFAULT, rl4llm.estimator("rloo", control=table)) < 1.05 * LEAST
+def test_a_table_is_fitted_from_one_batch_with_or_without_log_probabilities():
+    estimator = rl4llm.estimator("rloo", control="learned")
+    (drawn,) = batches(estimator, DEFAULT, 8, 1, groups=300)
+    full, bare = (
+        variance(DEFAULT, replace(estimator, control=fitted(estimator, each)))
+        for each in (drawn, Batch(drawn.mask, drawn.rewards))
+    )
+    assert full < 1.05 * LEAST < bare < variance(DEFAULT, "rloo")
 
 
 @pytest.mark.parametrize(

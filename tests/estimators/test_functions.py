@@ -38,7 +38,7 @@ def test_only_the_first_response_counts():
 
 
 def test_a_false_claim_of_symmetry_is_refused():
-    with pytest.raises(UsageError, match="depends on the group's order"):
+    with pytest.raises(UsageError, match=r"marked symmetric.*order"):
         rl4llm.moments(TINY, rl4llm.symmetric(lambda rewards: rewards - rewards[0]))
 
 

@@ -32,6 +32,10 @@ TINY = rl4llm.make_task("eos", vocab=3, length=3, targets=[0, 1])
 PAIR = rl4llm.make_task("default", vocab=2, length=2, targets=[0, 1])
 
 
+def slow(*values):
+    return [pytest.param(each, marks=pytest.mark.slow) for each in values]
+
+
 def agree(first, second, rel=1e-9):
     for one, other in zip(first, second, strict=True):
         assert one.exact
@@ -171,14 +175,14 @@ def by_autograd(task, loss, policies, size):
 def test_other_losses_agree_with_autograd_over_every_group(loss, kind):
     task = oracle.random_task(kind, 3)
     policies = oracle.random_policies(task, 3, stale=True, tempered=True)
-    found = rl4llm.moments(task, loss, group_size=2, at=policies)
+    found = rl4llm.moments(task, rl4llm.estimator(loss, groups_per_batch=1), group_size=2, at=policies)
     mean, variance = by_autograd(task, unpacked if isinstance(loss, Packed) else loss, policies, 2)
     assert found.route == "all groups"
     np.testing.assert_allclose(found.mean[0], mean, atol=1e-13)
     assert found.variance[0] == pytest.approx(variance, rel=1e-10)
 
 
-@pytest.mark.parametrize("kind", ["eos", "levels", "random", "shared", "tied"])
+@pytest.mark.parametrize("kind", ["eos", "levels", "tied", *slow("random", "shared")])
 def test_mixes_agree_with_every_group(kind, monkeypatch):
     monkeypatch.setattr("rl4llm.exact.engine._FEW_GROUPS", 0)
     task = oracle.random_task(kind, 5)
@@ -206,7 +210,7 @@ def rarely_tied(logprobs, mask, rewards, token_ids):
 @pytest.mark.parametrize("loss", [trajectory_balance, top_entropy, by_order, rarely_tied])
 def test_a_false_declaration_is_refuted(loss):
     with pytest.raises(UsageError, match="marked separable, but"):
-        rl4llm.compare(rl4llm.estimator(loss, separable=True), staleness=2)
+        rl4llm.compare(rl4llm.estimator(loss, separable=True, groups_per_batch=1), staleness=2)
 
 
 def test_an_undeclared_loss_is_sampled_around_the_exact_figures():
@@ -233,7 +237,7 @@ class Running:
 def test_a_loss_with_dice_or_memory_is_not_called_exact(loss):
     row = rl4llm.compare(loss, PAIR, group_size=3, samples=64).rows[0]
     assert not row.exact
-    assert "random numbers, or gives different results" in row.why_sampled
+    assert "random numbers or keeps state" in row.why_sampled
 
 
 def test_a_cast_to_float32_is_stated():
@@ -248,7 +252,7 @@ def test_a_loss_that_learns_only_from_failed_groups_has_a_gradient():
     def unlikelihood(logprobs, mask, rewards):
         return (rewards.max() == 0) * (logprobs * mask).sum(1).mean()
 
-    assert rl4llm.compare(unlikelihood, PAIR, group_size=2).rows[0].scale > 0
+    assert rl4llm.compare(unlikelihood, PAIR, group_size=2, groups_per_batch=1).rows[0].scale > 0
 
 
 def test_trajectory_balance_rests_at_the_optimum():
@@ -348,8 +352,17 @@ def test_the_command_gives_pythons_rows(cli):
 @pytest.mark.parametrize(
     ("trainer", "twin"),
     [
-        ("trl(loss_type=grpo)", "grpo"),
-        ("verl(adv_estimator=grpo, loss_agg_mode=seq-mean-token-mean)", "grpo(eps=1e-6, ratio=dual-clip)"),
+        (
+            "trl(loss_type=dapo, mask_truncated_completions=true, groups_per_batch=1)",
+            "dapo(ratio=clip, mask_truncated=true, groups_per_batch=1)",
+        ),
+        ("trl(loss_type=dapo)", "dapo(ratio=clip)"),
+        pytest.param("trl(loss_type=grpo)", "grpo", marks=pytest.mark.slow),
+        pytest.param(
+            "verl(adv_estimator=grpo, loss_agg_mode=seq-mean-token-mean)",
+            "grpo(eps=1e-6, ratio=dual-clip)",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_a_trainer_is_an_estimator(trainer, twin):

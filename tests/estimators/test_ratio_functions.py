@@ -14,7 +14,7 @@ def clip(probs, old_probs, sign, high=0.2):
 
 
 def dppo(probs, old_probs, sign):
-    return np.minimum(probs / old_probs, 3) * (sign * (probs - old_probs) <= 0.2)
+    return probs / old_probs * (sign * (probs - old_probs) <= 0.15)
 
 
 def truncated(probs, sampler_probs):

@@ -61,7 +61,7 @@ class Table(Control):
     length: float | None = None
 
     def __post_init__(self) -> None:
-        if np.ndim(self.values) != 1 or not len(self.values):
+        if not isinstance(self.values, list | tuple | np.ndarray) or not len(self.values):
             raise UsageError(f"a control's table is a list of numbers, one per member, not {self.values!r}")
         object.__setattr__(self, "values", tuple(number("a control's value", each) for each in self.values))
         if (self.low is None) != (self.high is None):

@@ -52,7 +52,8 @@ class Recursion:
     """Token t's advantage is Σ_k decay^k·steps(move t + k).
 
     The decay may be given for each state that is entered, (state, 1). With `luck`, the last step also gains
-    the final reward less its mean. With neither, the steps are per edge.
+    the final reward less its mean. The steps are then the TD errors of the critic that `recursion` was
+    given. With neither, the steps are per edge.
     """
 
     steps: PerMove

@@ -106,7 +106,7 @@ class RaoBlackwell(OnStates):
 
     @property
     def structure(self) -> Structure:
-        return replace(self._declare(self._on_edges), on_edges=None, reads=frozenset({"distributions"}))
+        return replace(self._declare(self._on_edges), reads=frozenset({"distributions"}))
 
     def penalties(self, batch: Batch) -> Array:
         assert batch.distributions is not None

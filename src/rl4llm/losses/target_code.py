@@ -1,7 +1,8 @@
 """Running a `Target`, such as an installed trainer, on the batches of a task.
 
-A target has a vocabulary of its own, tells rows apart by their tokens, and wants each to end in its EOS. So
-at each position the sampled token trades places with a label. Probabilities and lengths are kept.
+A target has a vocabulary of its own, tells rows apart by their tokens, and has its own EOS. So at each
+position the sampled token trades places with a label. Probabilities and lengths are kept. A response ends in
+the target's EOS unless it was cut at the length limit; on a task with no end token, none was.
 """
 
 from collections.abc import Callable
@@ -92,6 +93,8 @@ class TargetCode:
         labels = self._labels(
             np.column_stack([rows(batch.rewards), tokens]), rows(batch.lengths), group_ids, vocab
         )
+        cut = np.flatnonzero(batch.cut[index])
+        labels[cut, rows(batch.lengths)[cut] - 1] = min({0, 1, 2} - {traits.eos_id, traits.pad_id})
         own, sampled = np.arange(every.shape[-1]), tokens[..., None]
         places = np.where(own == sampled, labels[..., None], np.where(own == labels[..., None], sampled, own))
         places = np.where(mask[..., None], places, own)

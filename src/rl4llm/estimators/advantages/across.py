@@ -23,8 +23,10 @@ class Shrunk(GroupAdvantage):
 
     @property
     def structure(self) -> Structure:
-        linear = (lambda size: (1.0, 0.0)) if self.share == 1 else None
-        return by_counts(group_free=self.share == 1, sums=frozenset({(1, 0)}), linear=linear)
+        return by_counts(group_free=self.share == 1, sums=frozenset({(1, 0)}), linear=self._linear)
+
+    def _linear(self, size: int) -> tuple[float, float]:
+        return 1.0, (1 - self.share) / max(size - 1, 1)
 
     def values(self, task: Task, policy: Policy) -> Array:
         return np.broadcast_to(self.share * self.level, policy.probs.shape[:2])

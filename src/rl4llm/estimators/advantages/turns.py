@@ -123,6 +123,19 @@ class Outcome(Contrasted):
 
 
 @dataclass(frozen=True)
+class RowAgainst(Advantage):
+    """A = slope·(R_i/K_i − level): a split `Outcome` that is normalised over a large batch's rows."""
+
+    level: float
+    slope: float
+
+    structure = Structure(frozenset(), group_free=True, separable=True)
+
+    def __call__(self, batch: Batch) -> Array:
+        return self.slope * (batch.rewards[..., None] / batch.rows.counts - self.level)
+
+
+@dataclass(frozen=True)
 class VoidFiltered(Contrasted):
     """A = N(R_i), but 0 for an episode with a void turn, which still counts in N (arXiv:2509.02479)."""
 

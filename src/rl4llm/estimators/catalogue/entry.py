@@ -18,7 +18,8 @@ class Entry:
         formula: each token's weight on policy. r̄ and σ are the group's mean reward and deviation, len is the
             response's length, L the limit, s a score, and R_t the rewards from token t on.
         source: a paper or a trainer.
-        claims: those of these words that hold on policy. One test measures each, and each that is left out.
+        claims: those of these words that hold on policy, in a large batch. One test measures each, and each
+            that is left out.
 
             - `unbiased`: E ĝ is the true gradient.
             - `aligned`: on rewards of 0 or 1, E ĝ has the true gradient's direction on each prompt.

@@ -23,7 +23,7 @@ ENTRIES = {
         lambda ddof=1, eps=1e-6: Estimator(LeaveOneOutStandardised(ddof, eps), BATCH_MEAN, Clip()),
         "(r − others' mean)/(others' σ)/(batch's mean len)",
         "NeMo-RL",
-        "shift",
+        "aligned shift",
         notes="Where the others all tie it is not divided. NeMo-RL means the same, but in its float32 the "
         "deviation can be rounding dust there: seven rewards of 0.3 and one of 1 gave an advantage of "
         "7,428. This entry does not model that fault.",
@@ -52,7 +52,7 @@ ENTRIES = {
         lambda ddof=1, eps=1e-4: Estimator(BestOnly(ddof, eps), BATCH_MEAN, Clip()),
         "(r − best of the others)⁺/σ/(batch's mean len)",
         "arXiv:2503.19595",
-        "shift scale",
+        "aligned shift scale",
         notes="As in verl, the best response gets its lead over the second best, and the others get 0.",
     ),
 }

@@ -68,7 +68,7 @@ ENTRIES = {
         standardised(BATCH_MEAN, "clip(high=0.28)"),
         "(r − r̄)/σ/(batch's mean len)",
         "arXiv:2503.14476",
-        "shift scale",
+        "aligned shift scale",
         notes="The clip is 0.2 below and 0.28 above. It has no dynamic sampling and no overlong penalty: "
         "see dapo-dynamic and dapo-overlong.",
     ),
@@ -120,14 +120,14 @@ ENTRIES = {
         lambda: Estimator(Gae(), BATCH_MEAN, Clip(), whiten=Whiten()),
         "R_t whitened over the batch's tokens/(batch's mean len)",
         "arXiv:2501.03262",
-        "shift scale",
+        "aligned shift scale",
         notes="Whitening has ddof 1 and 1e-8 under the root, as in verl. OpenRLHF calls this reinforce.",
     ),
     "reinforce++-baseline": Entry(
         lambda: Estimator(Centred(), BATCH_MEAN, Clip(), whiten=Whiten()),
         "r − r̄ whitened over the batch's tokens/(batch's mean len)",
         "arXiv:2501.03262",
-        "shift scale",
+        "aligned shift scale",
     ),
     "opo": Entry(
         lambda: Estimator(LengthWeighted()),
@@ -148,7 +148,7 @@ ENTRIES = {
         standardised(BATCH_MEAN, "clip(high=0.28)", dynamic=True),
         "dapo, drawn again until rewards differ",
         "arXiv:2503.14476",
-        "shift scale",
+        "aligned shift scale",
         notes="The same prompt is drawn again, so figures are per kept group. A prompt that is never or "
         "always solved gets no update.",
     ),
@@ -162,7 +162,7 @@ ENTRIES = {
         standardised(BATCH_MEAN, "cispo"),
         "dapo with a capped ratio and no clip",
         "arXiv:2506.13585",
-        "shift scale",
+        "aligned shift scale",
     ),
     "sapo": Entry(
         standardised(RESPONSE_MEAN, "sapo"),

@@ -6,22 +6,38 @@ has a mean, and all but turn-reward-to-go and turn-gae have PPO's clip. With one
 single responses and is exact wherever that one is.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from rl4llm.core.arrays import Array
+from rl4llm.core.policy import Policies
+from rl4llm.core.rollouts import listing
 from rl4llm.core.task import Task
 from rl4llm.errors import unknown
 from rl4llm.estimators.advantages.contrasts import Contrast, Norm
-from rl4llm.estimators.advantages.turns import Gigpo, MtGrpo, Outcome, TurnGae, TurnSample, VoidFiltered
+from rl4llm.estimators.advantages.turns import (
+    Gigpo,
+    MtGrpo,
+    Outcome,
+    RowAgainst,
+    TurnGae,
+    TurnSample,
+    VoidFiltered,
+)
 from rl4llm.estimators.aggregations import EPISODE_VOTE, RESPONSE_MEAN, ROW_MEAN, TOKEN_SUM, Aggregation
 from rl4llm.estimators.batch import Batch, Pool
+from rl4llm.estimators.bound import BoundEstimator
 from rl4llm.estimators.catalogue.entry import Entry
 from rl4llm.estimators.estimator import BATCH_AXES, Estimator, Structure
 from rl4llm.estimators.ratios.trust_regions import Clip
+
+# The most tokens that are listed for the statistics of a large batch.
+_MAX_LISTED = 2_000_000
 
 
 @dataclass(frozen=True)
@@ -42,10 +58,29 @@ class AcrossTheBatch(Estimator):
         return True
 
     def simplified(self, task: Task) -> Estimator:
-        if task.n_turns > 1:
+        return self if task.n_turns > 1 else self._plain().simplified(task)
+
+    def on_task(self, task: Task, policies: Policies, size: int) -> Estimator:
+        """In a large batch the rows' mean and deviation are constants, which a list of the episodes gives."""
+        language = task.language
+        cases = language.n_responses * task.outcomes.shape[-1]
+        if task.n_turns == 1 or self.groups_per_batch != math.inf or self.dynamic or self.whiten:
             return self
+        if task.n_prompts * cases * language.length > _MAX_LISTED:
+            return self
+        every = listing(task, cases, outcomes=True)
+        chances = task.prompt_weights[:, None] * every.probs(policies.sampler)
+        pools = self.pool(BoundEstimator(self, task, policies).batch(every[:, :, None, None]))
+        rows = replace(pools.map(np.nan_to_num).total(chances[..., None, None, None], (0, 1)), limit=True)
+        if np.isclose(rows.count, rows.responses, 1e-12):
+            return self._plain(advantage=self.advantage.norm.of_totals)
+        return self._plain(
+            advantage=RowAgainst(rows.mean.item(), self.advantage.norm(rows.mean + 1, rows).item())
+        )
+
+    def _plain(self, **pieces: Any) -> Estimator:
         held = {each.name: getattr(self, each.name) for each in fields(self)}
-        return Estimator(**held | {"settled_batch": True}).simplified(task)
+        return Estimator(**held | {"settled_batch": True} | pieces)
 
     def _contrast(self, batch: Batch) -> Contrast:
         return self.advantage.contrasts(batch)[0]
