@@ -90,7 +90,8 @@ class Estimator(Weigher):
         ratio: the rule on π/π_old. An importance weight spans π/sampler unless there is a `correction`.
         correction: an importance weight on π_old/sampler.
         kl: takes a cost off the reward, or adds a penalty.
-        entropy_bonus: the coefficient on each position's entropy over the vocabulary.
+        entropy_bonus: the coefficient on each position's entropy over the vocabulary. Like a per-token KL,
+            that is only part of the gradient of the response's entropy.
         whiten: normalises advantages across the batch.
         dynamic: a group whose rewards are all equal is dropped and drawn again.
         groups_per_batch: how many groups share the batch's normalisers. By default it is `math.inf`, the

@@ -2,6 +2,11 @@
 
 k1 = ℓ, k2 = ℓ²/2, k3 = e^(−ℓ) − 1 + ℓ (Schulman's estimators, as trainers name them).
 
+A term in the loss goes through the estimator's own aggregation. A term in the reward is taken without
+gradient, and under the current policy even on stale samples. A "per-token" KL holds the chance of reaching
+each state fixed, so it never steers towards states where the policy is close to the reference. Only
+`k1-reward` and `rao-blackwell` give the gradient of the stated objective.
+
 There is one class for each place that a term can go, and it owns all that depends on the place.
 """
 

@@ -38,7 +38,12 @@ _READS = {
 
 
 class FunctionCode:
-    """Trial runs find how the function wants its inputs, and the fastest sound way to run it."""
+    """Trial runs find how the function wants its inputs, and the fastest sound way to run it.
+
+    Batches run together under `torch.vmap` where they can. Code that branches on a tensor, calls `.item()`,
+    draws random numbers or keeps state is run batch by batch, which is slower. A loss that computes in
+    float32 anywhere has that precision, and casts to half precision run as float32.
+    """
 
     @np.errstate(all="ignore")
     def __init__(self, call: Call, name: str) -> None:

@@ -1,4 +1,8 @@
-"""Losses for stale samples, or a sampler unlike the trainer. On policy each equals an older estimator."""
+"""Losses for stale samples.
+
+Each takes the options of the ratio rule of the same name, and on policy equals the estimator that its formula
+starts with. They also serve where the sampler is unlike the trainer.
+"""
 
 from collections.abc import Callable
 from functools import partial

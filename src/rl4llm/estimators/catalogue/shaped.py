@@ -1,4 +1,7 @@
-"""Changes to GRPO's advantage that trainers ship, each under a token mean and PPO's clip."""
+"""Reshaped advantages.
+
+Changes to GRPO's advantage that trainers ship, each under a token mean and PPO's clip.
+"""
 
 from rl4llm.estimators.advantages.group import BestOnly, LeaveOneOutStandardised, Overlong, Standardised
 from rl4llm.estimators.advantages.stepwise import OptimalToken, TopEntropy

@@ -1,4 +1,7 @@
-"""The baselines, group normalisers and clipped losses that most papers compare with."""
+"""Standard estimators.
+
+The baselines, group normalisers and clipped losses that most papers compare with.
+"""
 
 from collections.abc import Callable
 

@@ -133,12 +133,6 @@ class OffPolicyMask(Levelless):
         return self.rule.penalty(self._inner(tokens))
 
 
-def _off_policy_mask(delta: float = 0.5, rule: str = "clip") -> Ratio:
-    from rl4llm.estimators.ratios import ratio_rule  # which collects this module's rules
-
-    return OffPolicyMask(delta, ratio_rule(rule))
-
-
 def _mean(tokens: Tokens, values: Array) -> Array:
     """Over each response, of values that are 0 on padding."""
     return divide(values.sum(-1, keepdims=True), tokens.mask.sum(-1, keepdims=True))
@@ -148,7 +142,6 @@ RULES = {
     "vespo": Rule(Vespo, "W^k·exp(λ·(1 − W)), W the response's ρ"),
     "gmpo": Rule(Gmpo, "the geometric mean of ρ, each first clipped to e^−low or e^high; 0 where clipped"),
     "geometric-mask": Rule(GeometricMask, "ρ, or 0 if the response's geometric mean is outside [floor, cap]"),
-    "off-policy-mask": Rule(_off_policy_mask, "rule's, or 0 if A < 0 and the mean of −log ρ exceeds delta"),
 }
 ALIASES = {
     "geo-mean": "gmpo",
