@@ -12,6 +12,7 @@ from rl4llm.core.policy import Policies, Policy
 from rl4llm.core.task import Task
 from rl4llm.errors import TooLargeError, unknown, whole
 from rl4llm.estimators.bound import BoundEstimator
+from rl4llm.estimators.control import Best, Learned, Table
 from rl4llm.estimators.estimator import Estimator
 from rl4llm.estimators.resolver import EstimatorLike
 from rl4llm.estimators.resolver import estimator as find_estimator
@@ -22,6 +23,7 @@ from rl4llm.exact.group.separable import Separable
 from rl4llm.exact.group.turns import TurnSums
 from rl4llm.exact.group.weighing import Weighing, seconds_per_group, try_declarations
 from rl4llm.exact.known_mean import with_known_mean
+from rl4llm.exact.quadratic import Lookup
 from rl4llm.exact.response.base import Responses, TaskPolicies
 from rl4llm.exact.response.graph import Graph
 from rl4llm.exact.response.listed import Listed
@@ -29,6 +31,7 @@ from rl4llm.exact.response.tallied import Tallied
 from rl4llm.exact.results import Moments, NoRoute, OnlyTheMean, Random, TooMany, Unfactored
 from rl4llm.exact.rounding import errors_of
 from rl4llm.exact.sampling import doubt, sample_groups
+from rl4llm.exact.twin import Controlled, Twin, best_control, reads_lengths
 from rl4llm.usercode.state import untouched
 
 Route: TypeAlias = Linear | ClassSums | TurnSums
@@ -58,15 +61,26 @@ def moments(
     samples: int | None = None,
     seed: int = 0,
 ) -> Moments:
-    """The mean and variance of one group's ĝ, for each prompt.
+    """The mean and variance of one group's gradient estimate ĝ, for each prompt: the arrays behind `compare`.
 
     Args:
-        at: the policy, or its logits; the reference by default.
+        task: what it is measured on, as `make_task` gives it.
+        estimator: a spelling such as "grpo(control=best)", a function, a torch loss or an `Estimator`.
+        group_size: G, the responses in a group.
+        at: the policy, its logits of shape (prompt, state, token), or what `stale_policies` returns. None is
+            the task's reference.
         route: "auto" samples only where no exact route applies, and "exact" raises there instead.
             "listed" and "all-groups" force those exact routes, and "sampled" draws whole groups.
-        samples: the groups drawn per prompt, if any are.
+        samples: the groups drawn per prompt, if any are. By default up to 16,384, and fewer of long responses
+            or for slow code.
+        seed: of those draws.
+
+    Returns:
+        `Moments`: `.mean` of shape (prompt, row, token), `.variance` and `.signal` of shape (prompt,), and
+        how they were found.
     """
-    return measure(setting_at(task, at), find_estimator(estimator), group_size, route, samples, seed)
+    setting = setting_at(task, at)
+    return measure(setting, find_estimator(estimator), group_size, route, samples, seed, twin=False)
 
 
 def measure(
@@ -76,20 +90,28 @@ def measure(
     route: str = "auto",
     samples: int | None = None,
     seed: int = 0,
+    twin: bool = True,
 ) -> Moments:
-    """`moments`, sharing the passes of a setting."""
+    """`moments`, sharing the passes of a setting. With `twin`, also what `twin.headroom` needs."""
     estimator.check_group(size)
     if route not in ROUTES:
         raise unknown("route", route, ROUTES)
-    settled = BoundEstimator(estimator, setting.task, setting.policies).settled(size)
-    bound = _simplest(setting, settled, size)
-    blocks = sample_blocks(bound, size, samples)
     with np.errstate(all="ignore"):
+        settled, fitted = BoundEstimator(estimator, setting.task, setting.policies).settled(size), None
+        try:
+            settled = _solved(setting, settled, size)
+        except NoRoute as reason:
+            if route == "exact" or setting.policies.draw != "independent":
+                raise NoRoute(f"control=best has no exact solve here, since {reason}") from None
+            learned = replace(settled.estimator, control=Learned(lengths=reads_lengths(estimator.control)))
+            settled, fitted = replace(settled, estimator=learned).settled(size), "control fitted to samples"
+        bound = _simplest(setting, settled, size)
+        blocks = sample_blocks(bound, size, samples)
         try:
             result = (
                 _sampled(setting, bound, size, blocks, seed)
                 if route == "sampled"
-                else _exact(setting, bound, size, route)
+                else _exact(setting, bound, size, route, twin)
             )
         except NoRoute as reason:
             if route != "auto":
@@ -101,11 +123,45 @@ def measure(
                 result = replace(result, rounding=partial(errors_of, reason.route, single, False))
     return replace(
         result,
+        route=f"{result.route}, {fitted}" if fitted else result.route,
         clipped=result.clipped if _can_clip(bound) else None,
         kept=result.kept if estimator.dynamic else None,
         precision=estimator.structure.precision,
         estimator=settled.estimator,
     )
+
+
+def best_table(bound: BoundEstimator, size: int) -> Table | Lookup:
+    """The control that `control=best` stands for: the one with the least variance over all prompts.
+
+    Args:
+        bound: the estimator, with its task and policies.
+        size: the group size.
+
+    Raises:
+        NoRoute: there is no exact solve.
+    """
+    with np.errstate(all="ignore"):
+        return _best(TaskPolicies(bound.task, bound.policies), bound.settled(size), size)
+
+
+def _best(setting: TaskPolicies, bound: BoundEstimator, size: int) -> Table | Lookup:
+    _check_independent(bound)
+    plain = replace(bound, estimator=bound.estimator.without_control)
+    try_declarations(plain, size)
+    return best_control(setting, any_route(setting, plain, size), reads_lengths(bound.estimator.control))
+
+
+def _solved(setting: TaskPolicies, bound: BoundEstimator, size: int) -> BoundEstimator:
+    """With the table in place of `control=best`."""
+    if not isinstance(bound.estimator.control, Best):
+        return bound
+    return replace(bound, estimator=replace(bound.estimator, control=_best(setting, bound, size)))
+
+
+def _check_independent(bound: BoundEstimator) -> None:
+    if (draw := bound.policies.draw) != "independent":
+        raise NoRoute(f"the responses of a {draw} group are not independent")
 
 
 def expected_update(bound: BoundEstimator, group_size: int) -> Array:
@@ -118,16 +174,45 @@ def expected_update(bound: BoundEstimator, group_size: int) -> Array:
         return any_route(setting, bound, group_size).mean()
 
 
-def any_route(setting: TaskPolicies, bound: BoundEstimator, size: int) -> Route | Weighing:
+def any_route(setting: TaskPolicies, bound: BoundEstimator, size: int) -> Route | Weighing | Controlled:
     """The cheapest exact route: one that takes the estimator apart, or else one that only weighs batches."""
-    bound = _simplest(setting, bound, size)
+    bound = _simplest(setting, _solved(setting, bound.settled(size), size), size)
+    if bound.estimator.control is not None:
+        return _with_control(setting, bound, size)
     try:
         return find_route(setting, bound, size)
     except Random:
         raise
     except NoRoute as error:
         reason = error.with_traceback(None)
-    structure = bound.estimator.structure
+    return _weighing_route(setting, bound, size, reason)
+
+
+def _with_control(
+    setting: TaskPolicies, bound: BoundEstimator, size: int, listed: bool = False
+) -> Controlled | Weighing:
+    """The route without the control, and what that adds; or else one that weighs them together."""
+    plain, control = None, bound.estimator.control
+    assert control is not None
+    try:
+        alone = replace(bound, estimator=bound.estimator.without_control)
+        plain = find_route(setting, alone, size, listed=listed)
+        return Controlled(setting, plain, control)
+    except Random:
+        raise
+    except NoRoute as error:
+        reason = error.with_traceback(None)
+    try:
+        return _weighing_route(setting, bound, size, reason)
+    except NoRoute:
+        if plain is None:
+            raise
+    raise OnlyTheMean(f"under a control, {reason}", plain)
+
+
+def _weighing_route(setting: TaskPolicies, bound: BoundEstimator, size: int, reason: NoRoute) -> Weighing:
+    """The cheaper of those that only weigh batches. `reason` is why no other applies."""
+    structure = bound.estimator.without_control.structure
     # Of users' code that reads tokens, what the pieces' routes say is beside the point.
     unread = bool(structure.opaque or (structure.code and not bound.estimator.advantage.structure.classes))
     try:
@@ -157,6 +242,7 @@ def find_route(
     listed: bool = False,
 ) -> Route:
     """The cheapest route that sums over groups."""
+    _check_independent(bound)
     bound = _simplest(setting, bound, size)
     if opaque := bound.estimator.structure.opaque:
         raise NoRoute(opaque)
@@ -201,17 +287,23 @@ def _can_clip(bound: BoundEstimator) -> bool:
     return bool(bound.estimator.rules) and not bound.policies.on_policy
 
 
-def _exact(setting: TaskPolicies, bound: BoundEstimator, size: int, wanted: str) -> Moments:
-    route: Route | Weighing
+def _exact(setting: TaskPolicies, bound: BoundEstimator, size: int, wanted: str, twin: bool) -> Moments:
+    route: Route | Weighing | Controlled
     try_declarations(bound, size)
     if wanted == "all-groups":
+        _check_independent(bound)
         route = AllGroups(Listed(setting, bound), size)
+    elif wanted != "listed":
+        route = any_route(setting, bound, size)
+    elif bound.estimator.control is None:
+        route = find_route(setting, bound, size, listed=True)
     else:
-        route = (
-            find_route(setting, bound, size, listed=True)
-            if wanted == "listed"
-            else any_route(setting, bound, size)
-        )
+        route = _with_control(setting, bound, size, listed=True)
+    quietest, why_no_twin = None, None
+    try:
+        quietest = Twin(setting, route, bound.estimator.control) if twin else None
+    except NoRoute as reason:
+        why_no_twin = str(reason)
     spread = route.spread()
     listed = isinstance(route.responses, Listed) and not isinstance(route, Weighing)
     return Moments(
@@ -221,8 +313,15 @@ def _exact(setting: TaskPolicies, bound: BoundEstimator, size: int, wanted: str)
         f"{route.name}, listed" if listed else route.name,
         clipped=route.clipped() if _can_clip(bound) else None,
         kept=route.kept,
-        rounding=partial(errors_of, route, spread.single[:, 0], isinstance(route, Linear)),
+        rounding=partial(errors_of, route, spread.single[:, 0], is_linear(route)),
+        least=quietest and quietest.least(spread),
+        why_no_twin=why_no_twin,
     )
+
+
+def is_linear(route: Route | Weighing | Controlled) -> bool:
+    """Whether the route's weights are linear in the rewards, so that no normaliser magnifies their error."""
+    return isinstance(route.plain if isinstance(route, Controlled) else route, Linear)
 
 
 def sample_blocks(bound: BoundEstimator, size: int, samples: int | None) -> Array:

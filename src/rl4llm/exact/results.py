@@ -120,6 +120,8 @@ class Moments:
         rounding: for an exact result, what gives its `Errors`: roughly, or at more cost closely.
         precision: that of the weights.
         estimator: the one that was measured, with its `batch` and the table of its `control` made concrete.
+        least: the variance of its quietest twin, for each prompt and then for all; None if it is not known.
+        why_no_twin: why that is not known.
     """
 
     _mean: Array | Multiple
@@ -134,6 +136,8 @@ class Moments:
     rounding: Callable[[bool], "Errors"] | None = field(default=None, repr=False)
     precision: str = "float64"
     estimator: Estimator | None = field(default=None, repr=False)
+    least: Array | None = None
+    why_no_twin: str | None = None
 
     @cached_property
     def mean(self) -> Array:

@@ -34,8 +34,10 @@ _SMALL_TABLE = 100_000
 class Sorted:
     """Each prompt's cases sorted into classes, and the channels that their coefficients multiply."""
 
-    def __init__(self, responses: Responses[Any]) -> None:
+    def __init__(self, responses: Responses[Any], lengths: bool = False) -> None:
+        """With `lengths`, classes tell lengths apart even if the estimator does not."""
         self.responses, estimator = responses, responses.estimator
+        self.by_length = lengths or _needs_lengths(estimator)
         if not estimator.advantage.structure.classes:
             raise NoRoute("the advantage differs from token to token and depends on the group")
         if estimator.aggregation.structure.by_rows:
@@ -46,7 +48,7 @@ class Sorted:
         self.signs, self.has_free = (1, -1) if responses.signed else (1,), free is not None
         self.channels = [responses.unit(sign) for sign in self.signs] + ([] if free is None else [free])
         values, longest = responses.bound.values, responses.task.language.length
-        rows, self.labels, self.chances = _sort(responses)
+        rows, self.labels, self.chances = sort_cases(responses, self.by_length)
         self.classes = [
             Classes(own, longest, 0.0 if values is None else float(values[prompt, 0]))
             for prompt, own in enumerate(rows)
@@ -59,7 +61,7 @@ class Sorted:
     def groups(self, prompt: int, filled: Filled) -> PromptGroups:
         responses, p = self.responses, self.chances[prompt]
         lengths = np.array(self.classes[prompt].rows)[:, 1]
-        if responses.estimator.spans_batch and not _needs_lengths(responses.estimator):
+        if responses.estimator.spans_batch and not self.by_length:
             lengths = divide(
                 np.bincount(self.labels[prompt], responses.chances[prompt] * responses.lengths), p
             )
@@ -110,14 +112,27 @@ class ClassSums:
         self.name = max(tables, key=lambda filled: filled.advantages.size).table.name
         self.kept = np.array([prompt.kept for prompt in self.prompts]) if estimator.dynamic else None
 
-    def _coefficients(self, advantages: Array) -> Array:
+    def telling(self, sums: Sums | None, lengths: bool) -> "ClassSums":
+        """The same route with tables whose rows also fix these sums, or the whole mix for None."""
+        estimator, own = self.responses.estimator, _sums(self.responses.estimator)
+        whole = all(isinstance(each.filled.table, Counts | Orders) for each in self.prompts)
+        fixed = whole or (sums is not None and own is not None and sums <= own)
+        if fixed and self.sorted.by_length >= lengths:
+            return self
+        kinds = self.sorted if self.sorted.by_length >= lengths else Sorted(self.responses, lengths)
+        both = None if sums is None or own is None else sums | own
+        tables = [tabulate(estimator.advantage, each, both, self.size) for each in kinds.classes]
+        return ClassSums(self.responses, self.size, (kinds, tables))
+
+    def coefficients(self, advantages: Array) -> Array:
+        """Of each channel, on a further axis."""
         split = [advantages.clip(min=0), advantages.clip(max=0)] if self.responses.signed else [advantages]
         if self.sorted.has_free:
             split.append(np.ones(advantages.shape))
         return np.stack(split, axis=-1) if len(split) > 1 else advantages[..., None]
 
     @cached_property
-    def _together(self) -> PromptGroups | None:
+    def together(self) -> PromptGroups | None:
         """All prompts as one, where they share a small table and differ only in their classes' chances."""
         first, estimator = self.prompts[0], self.responses.estimator
         table = first.filled.table
@@ -136,7 +151,7 @@ class ClassSums:
         self, of: Callable[[PromptGroups, Scenario], Array], class_axes: tuple[int, ...] = (0,)
     ) -> Array:
         """Over the rest of the batch, given that the group is kept, with class axes padded to one size."""
-        if (together := self._together) is not None:
+        if (together := self.together) is not None:
             return of(together, *together.scenarios(None))
         results = []
         for prompt in self.prompts:
@@ -151,7 +166,7 @@ class ClassSums:
 
     @cached_property
     def first(self) -> Array:
-        return self._first(lambda _, each: self._coefficients(each.advantages) * each.share[:, None, None])
+        return self._first(lambda _, each: self.coefficients(each.advantages) * each.share[:, None, None])
 
     def expected_channels(self) -> list[tuple[Any, Array | None]]:
         return [
@@ -173,7 +188,7 @@ class ClassSums:
         """About E‖w·s‖, to which the mean's rounding error is in proportion."""
         responses, total = self.responses, np.zeros(len(self.prompts))
         sizes = self._first(
-            lambda _, each: np.abs(self._coefficients(each.advantages)) * each.share[:, None, None]
+            lambda _, each: np.abs(self.coefficients(each.advantages)) * each.share[:, None, None]
         )
         for k, channel in enumerate(self.sorted.channels):
             weights = self.sorted.per_case(sizes[..., k])
@@ -201,7 +216,7 @@ class ClassSums:
         responses, channels = self.responses, list(enumerate(self.sorted.channels))
 
         def arguments(prompt: PromptGroups, each: Scenario) -> tuple[Array, Array, Array]:
-            return prompt.p, self._coefficients(each.advantages), each.share_squared
+            return prompt.p, self.coefficients(each.advantages), each.share_squared
 
         own = self._average(lambda prompt, each: prompt.filled.table.own(*arguments(prompt, each)))
         pair = self._average(lambda prompt, each: prompt.filled.table.pair(*arguments(prompt, each)), (0, 2))
@@ -271,10 +286,10 @@ def sample_classes(responses: Responses[Any], size: int, blocks: Array, rng: np.
     return Draws(np.array(sums), np.array(squares), np.array(kept), np.array(clipped), blocks)
 
 
-def _sort(responses: Responses[Any]) -> tuple[list[Any], Array, list[Array]]:
+def sort_cases(responses: Responses[Any], by_length: bool) -> tuple[list[Any], Array, list[Array]]:
     """Each prompt's classes, the class of each case, and the classes' chances. Estimators share them."""
     estimator, parts, columns = responses.estimator, responses.task.parts, [responses.rewards]
-    lengths = responses.lengths if _needs_lengths(estimator) else np.ones(1)
+    lengths = responses.lengths if by_length else np.ones(1)
     if "reward_parts" not in estimator.advantage.structure.classes:
         parts = None
     key = (type(responses), responses.task, estimator.reward_kl, len(lengths), lengths[0], parts is None)

@@ -42,6 +42,21 @@ class Table(ABC):
     def pair(self, p: Array, coefficients: Array, weights: Array) -> Array:
         """With each row's product multiplied by `weights`."""
 
+    @abstractmethod
+    def against(self, p: Array, coefficients: Array, own: Array, cross: Array) -> Array:
+        """E[⟨ĝ, s⟩·1(the row, and response 1 is this entry)], with s that response's score, (row, entry).
+
+        Args:
+            p: the classes' chances.
+            coefficients: of the channels u_k, (row, entry, k).
+            own: E[⟨u_k, s⟩·1(class c)], (c, k).
+            cross: ⟨E[u_k·1(class d)], E[s·1(class c)]⟩, (d, k, c).
+        """
+
+    def chances_of_each(self, p: Array) -> Array:
+        """`chances` for each prompt."""
+        return np.array([self.chances(each) for each in p])
+
     def own(self, p: Array, coefficients: Array, weights: Array) -> Array:
         products = weights[:, None, None, None] * coefficients[..., None] * coefficients[..., None, :]
         channels = coefficients.shape[-1]
@@ -51,7 +66,7 @@ class Table(ABC):
 class Counts(Table):
     """One row for each way to share G among the classes: a multinomial sum.
 
-    In `first`, `own` and `pair`, `p` may have a leading axis of prompts.
+    In `first`, `own`, `pair` and `against`, `p` may have a leading axis of prompts.
     """
 
     def __init__(self, n_classes: int, size: int) -> None:
@@ -76,6 +91,9 @@ class Counts(Table):
     def chances(self, p: Array) -> Array:
         return np.exp(self._log_ways + self.counts @ np.log(p.clip(_LEAST)))
 
+    def chances_of_each(self, p: Array) -> Array:
+        return np.exp(self._log_ways + np.log(np.maximum(p, _LEAST)) @ self.counts.T)
+
     def given_one(self, p: Array) -> Array:
         key, given = self._latest
         if key != p.tobytes():
@@ -97,6 +115,13 @@ class Counts(Table):
             "...nck,nc,ncl->c...kl", left, self.counts - 1, coefficients
         )
         return together / (np.maximum(p, _LEAST)[..., None, None, :, None] * max(self.size - 1, 1))
+
+    def against(self, p: Array, coefficients: Array, own: Array, cross: Array) -> Array:
+        cross = cross / np.maximum(p, _LEAST)[..., None, None]
+        alone = own - cross.diagonal(axis1=-3, axis2=-1).mT
+        total = np.einsum("nck,...ck->...nc", coefficients, alone)
+        total += np.einsum("ndk,...dkc->...nc", self.counts[..., None] * coefficients, cross)
+        return self.given_one(p) * total / self.size
 
 
 class Lattice(Table):
@@ -165,6 +190,14 @@ class Lattice(Table):
             ]
         )
 
+    def against(self, p: Array, coefficients: Array, own: Array, cross: Array) -> Array:
+        _, others, rest = self._convolved(p)
+        total = others[self._without_one] * np.vecdot(coefficients, own)
+        for index, key in enumerate(self._keys):
+            pairs = np.vecdot(rest[self._without_one - key], np.vecdot(coefficients, cross[..., index]))
+            total[:, index] += (self.size - 1) * pairs
+        return total / self.size
+
 
 class SparseLattice(Table):
     """A `Lattice` that keeps only the totals that occur: for small groups of many classes."""
@@ -223,16 +256,30 @@ class SparseLattice(Table):
                 together[c, :, d], together[d, :, c] = block, block.T
         return together
 
+    def against(self, p: Array, coefficients: Array, own: Array, cross: Array) -> Array:
+        total, chances = np.zeros(coefficients.shape[:2]), self._convolved(p)
+        for c, rows in enumerate(self._steps[-1]):
+            total[rows, c] = chances[-2] * (coefficients[rows, c] @ own[c])
+            for d, before in enumerate(self._steps[-2] if self.size > 1 else ()):
+                pairs = coefficients[rows[before], d] @ cross[d, :, c]
+                total[rows[before], c] += (self.size - 1) * chances[-3] * pairs
+        return total / self.size
+
 
 def lattice(rewards: Array, lengths: Array, sums: Sums, size: int) -> Table:
-    keys = _lattice_keys(rewards, lengths, sums, size)
+    """The table of the values that these sums take over a group of these classes."""
+    return convolved(lattice_keys(rewards, lengths, sums, size), size)
+
+
+def convolved(keys: Array, size: int) -> Table:
+    """The table of the totals of a group's keys, of which each class has one."""
     try:
         return Lattice(keys, size)
     except NoRoute:
         return SparseLattice(keys, size)
 
 
-def _lattice_keys(rewards: Array, lengths: Array, sums: Sums, size: int) -> Array:
+def lattice_keys(rewards: Array, lengths: Array, sums: Sums, size: int) -> Array:
     """A whole number per class, such that a group's total of them fixes all of `sums`."""
     above = rewards - rewards.min()
     gap = np.diff(np.unique(above)).min(initial=np.inf)
@@ -295,3 +342,10 @@ class Orders(Table):
         every = np.arange(self._n_classes)
         together[every, :, every] -= self.own(p, coefficients, weights)
         return together / (p.clip(_LEAST)[:, None] * max(self.size - 1, 1))
+
+    def against(self, p: Array, coefficients: Array, own: Array, cross: Array) -> Array:
+        cross = cross / p.clip(_LEAST)[:, None, None]
+        alone = own - cross.diagonal(axis1=0, axis2=2).T
+        together = np.take_along_axis(np.tensordot(self._by_class(coefficients), cross), self.classes, -1)
+        given = np.exp(self._log_chances(p)[:, None] - np.log(p.clip(_LEAST))[self.classes])
+        return given * (np.vecdot(coefficients, alone[self.classes]) + together) / self.size**2

@@ -125,11 +125,18 @@ class Responses(ABC, Generic[Channel]):
     def __init__(self, setting: TaskPolicies, bound: BoundEstimator, by_position: bool = False) -> None:
         self.setting, self.bound, self.by_position = setting, bound, by_position
         self.task, self.estimator, self.policies = bound.task, bound.estimator, bound.policies
+        # The estimator as it was given, before any backend moved it to a task of its own.
+        self.given = bound
 
     @property
     @abstractmethod
     def rewards(self) -> Array:
         """Each case's total reward, KL term included. Raises NoRoute if cases do not fix it."""
+
+    @property
+    @abstractmethod
+    def paid(self) -> Array:
+        """`rewards` before any KL term."""
 
     @property
     @abstractmethod
@@ -144,6 +151,14 @@ class Responses(ABC, Generic[Channel]):
     @abstractmethod
     def reward_moments(self) -> tuple[Array, Array]:
         """The mean and the variance of the total reward."""
+
+    @abstractmethod
+    def centred_reward(self, weights: Array) -> Array:
+        """E[r − E r], under these weights."""
+
+    @abstractmethod
+    def score(self) -> Channel:
+        """The whole score, with no share. Each token's is times current/sampler, so its mean is zero."""
 
     @abstractmethod
     def unit(self, sign: int) -> Channel:

@@ -104,6 +104,12 @@ class Graph(Responses[Terms]):
         return self._per_case(self.task.outcomes)
 
     @property
+    def paid(self) -> Array:
+        if self.task.edge_rewards is not None:
+            raise Unfactored("the reward takes too many values")
+        return self._per_case(self.task.outcomes)
+
+    @property
     def lengths(self) -> Array:
         return self.language.ending_lengths.repeat(self.task.outcomes.shape[-1])
 
@@ -134,6 +140,14 @@ class Graph(Responses[Terms]):
             return mean, dots(self.chances, centred.final**2)
         flows = self.language.with_chances(passes.flows(self.language, self.sampler, self.setting.reach))
         return mean, dots(flows, centred.paths[0].steps ** 2) + dots(self.chances, self._luck**2)
+
+    def centred_reward(self, weights: Array) -> Array:
+        return self._on_edges(self._weighted(self._centred[0], weights))[:, 0].sum(-1)
+
+    def score(self) -> Terms:
+        if self.sampler is self.current:
+            return (Term(_ONE),)
+        return (Term(_ONE, log_factor=Edges(self.policies).log_ratio("current", "sampler")),)
 
     def unit(self, sign: int) -> Terms:
         term = self._share

@@ -36,6 +36,10 @@ class Listed(Responses[Weights]):
         return self.batch.rewards
 
     @property
+    def paid(self) -> Array:
+        return self.every.rewards
+
+    @property
     def lengths(self) -> Array:
         return self.batch.lengths[0]
 
@@ -50,6 +54,12 @@ class Listed(Responses[Weights]):
 
     def reward_moments(self) -> tuple[Array, Array]:
         return dots(self.chances, self.rewards), dots(self.chances, self._centred**2)
+
+    def centred_reward(self, weights: Array) -> Array:
+        return dots(self.chances * weights, self._centred)
+
+    def score(self) -> Weights:
+        return Weights(np.exp(np.where(self.drawn, self.batch.log_ratio("current", "sampler"), -np.inf)))
 
     def _shared(self, weights: Array | float) -> Array:
         return np.where(self.drawn, self._share * weights, 0.0)

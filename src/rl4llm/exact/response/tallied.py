@@ -35,6 +35,7 @@ class Tallied(Graph):
         moved = BoundEstimator(estimator, inner.task, inner.policies)
         vars(moved)["values"] = None if bound.values is None else bound.values.take(tally.origins, axis=1)
         super().__init__(inner, moved, by_position)
+        self.given = bound
 
     @cached_property
     def _firsts(self) -> Array:
