@@ -17,7 +17,7 @@ from tests.experiments.measured import data
 from tests.offline import offline_pairs
 
 TASK = rl4llm.make_task("default")
-PAGE = Path(__file__).parents[2] / "docs" / "experiments.md"
+PAGE = Path(__file__).parents[2] / "docs" / "evidence" / "experiments.md"
 
 
 def test_the_methods_are_in_the_books_range_and_rejection_sampling_needs_enough_proposals():
