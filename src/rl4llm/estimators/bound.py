@@ -76,11 +76,10 @@ class BoundEstimator:
     def _within_the_group(self, estimator: Estimator, size: int) -> Estimator:
         """With an advantage that reads no other groups, where there is one that gives the same."""
         own = estimator.advantage.structure
+        advantage = own.alone if estimator.groups_per_batch == 1 else None
         if estimator.groups_per_batch == math.inf and own.in_the_limit and not estimator.whole_loss:
             advantage = own.in_the_limit(self.penalised, self.policies, size)
-        elif estimator.groups_per_batch == 1 and own.alone:
-            advantage = own.alone
-        else:
+        if advantage is None:
             return estimator.in_drawn_batch()
         return replace(estimator, advantage=advantage, settled_batch=True)
 

@@ -78,7 +78,9 @@ class JamesStein(Advantage):
         share = (count - 1) / count * divide(errors, errors + spread)
         return ((1 - share) * group.centred * (size / (size - 1)) + share * (above - level))[..., None]
 
-    def _limit(self, task: Task, policies: Policies, size: int) -> Advantage:
+    def _limit(self, task: Task, policies: Policies, size: int) -> Advantage | None:
+        if policies.draw != "independent":
+            return None  # The spread of a group's mean then depends on more than the rewards' variance.
         weights, (means, variances) = task.prompt_weights, _reward_moments(task, policies.sampler)
         level, errors = weights @ means, weights @ variances / size
         return Shrunk(float(divide(errors, 2 * errors + weights @ (means - level) ** 2)), float(level))

@@ -41,7 +41,7 @@ class Structure:
         across_groups: it reads the batch's other groups, and must be shown them whole. This one is no promise
             but a need: without it, an advantage is taken to be a function of one group.
         in_the_limit: gives the advantage of one group that it then equals in a large batch, from the task
-            (less any KL term in the reward), the policies and the group size.
+            (less any KL term in the reward), the policies and the group size; or None.
         alone: a simpler advantage that it equals in a batch of one group.
     """
 
@@ -61,7 +61,7 @@ class Structure:
     source: tuple[Callable[..., Any], Callable[[tuple[int, ...]], Array] | None] | None = None
     code: tuple[Callable[..., Any], ...] = ()
     across_groups: bool = False
-    in_the_limit: "Callable[[Task, Policies, int], Advantage] | None" = None
+    in_the_limit: "Callable[[Task, Policies, int], Advantage | None] | None" = None
     alone: "Advantage | None" = None
 
 
