@@ -10,19 +10,19 @@ import numpy as np
 from rl4llm.core.arrays import Array
 from rl4llm.core.policy import Policies, Policy
 from rl4llm.core.task import Task
-from rl4llm.errors import TooLargeError, unknown, whole
+from rl4llm.errors import UsageError, unknown
 from rl4llm.estimators.bound import BoundEstimator
 from rl4llm.estimators.control import Best, Learned, Table
 from rl4llm.estimators.estimator import Estimator
 from rl4llm.estimators.resolver import EstimatorLike
 from rl4llm.estimators.resolver import estimator as find_estimator
-from rl4llm.exact.group.classes import ClassSums, sample_classes
+from rl4llm.exact.draws import dependent_route
+from rl4llm.exact.group.classes import ClassSums
 from rl4llm.exact.group.every import AllGroups
 from rl4llm.exact.group.linear import Linear
 from rl4llm.exact.group.separable import Separable
 from rl4llm.exact.group.turns import TurnSums
-from rl4llm.exact.group.weighing import Weighing, seconds_per_group, try_declarations
-from rl4llm.exact.known_mean import with_known_mean
+from rl4llm.exact.group.weighing import Weighing, try_declarations
 from rl4llm.exact.quadratic import Lookup
 from rl4llm.exact.response.base import Responses, TaskPolicies
 from rl4llm.exact.response.graph import Graph
@@ -30,17 +30,11 @@ from rl4llm.exact.response.listed import Listed
 from rl4llm.exact.response.tallied import Tallied
 from rl4llm.exact.results import Moments, NoRoute, OnlyTheMean, Random, TooMany, Unfactored
 from rl4llm.exact.rounding import errors_of
-from rl4llm.exact.sampling import doubt, sample_groups
+from rl4llm.exact.sampling import sample_blocks, sampled, with_known_mean
 from rl4llm.exact.twin import Controlled, Twin, best_control, reads_lengths
-from rl4llm.usercode.state import untouched
 
 Route: TypeAlias = Linear | ClassSums | TurnSums
 ROUTES = ("auto", "exact", "listed", "all-groups", "sampled")
-MIN_SAMPLES = 8
-MAX_SAMPLED_TOKENS = 2_000_000_000
-# When nobody says how many groups to draw: the tokens drawn, and the seconds that users' code may take.
-_BUDGET, _SECONDS = 6_000_000, 20
-MAX_SAMPLED_SECONDS = 36_000
 # Up to this many groups, weighing them all is about as quick as a route that takes a declaration on trust.
 _FEW_GROUPS = 5_000
 
@@ -101,7 +95,11 @@ def measure(
         try:
             settled = _solved(setting, settled, size)
         except NoRoute as reason:
-            if route == "exact" or setting.policies.draw != "independent":
+            if setting.policies.draw != "independent":
+                raise UsageError(
+                    "the best control is solved for independent groups: leave out --draw"
+                ) from None
+            if route == "exact":
                 raise NoRoute(f"control=best has no exact solve here, since {reason}") from None
             learned = replace(settled.estimator, control=Learned(lengths=reads_lengths(estimator.control)))
             settled, fitted = replace(settled, estimator=learned).settled(size), "control fitted to samples"
@@ -109,14 +107,14 @@ def measure(
         blocks = sample_blocks(bound, size, samples)
         try:
             result = (
-                _sampled(setting, bound, size, blocks, seed)
+                sampled(setting, bound, size, blocks, seed)
                 if route == "sampled"
                 else _exact(setting, bound, size, route, twin)
             )
         except NoRoute as reason:
             if route != "auto":
                 raise
-            result = replace(_sampled(setting, bound, size, blocks, seed, by_class=True), why=str(reason))
+            result = replace(sampled(setting, bound, size, blocks, seed, by_class=True), why=str(reason))
             if isinstance(reason, OnlyTheMean):
                 result = with_known_mean(result, reason.route.mean())
                 single = size * (result.variance + result.signal)
@@ -169,7 +167,10 @@ def expected_update(bound: BoundEstimator, group_size: int) -> Array:
     bound.estimator.check_group(group_size)
     setting = TaskPolicies(bound.task, bound.policies)
     with np.errstate(all="ignore"):
-        plain = bound.estimator.for_expected_update()
+        # In a dependent group a control moves the mean.
+        plain = (
+            bound.estimator.for_expected_update() if bound.policies.draw == "independent" else bound.estimator
+        )
         bound = bound if plain is bound.estimator else replace(bound, estimator=plain)
         return any_route(setting, bound, group_size).mean()
 
@@ -177,6 +178,8 @@ def expected_update(bound: BoundEstimator, group_size: int) -> Array:
 def any_route(setting: TaskPolicies, bound: BoundEstimator, size: int) -> Route | Weighing | Controlled:
     """The cheapest exact route: one that takes the estimator apart, or else one that only weighs batches."""
     bound = _simplest(setting, _solved(setting, bound.settled(size), size), size)
+    if bound.policies.draw != "independent":
+        return dependent_route(Listed(setting, bound), size)
     if bound.estimator.control is not None:
         return _with_control(setting, bound, size)
     try:
@@ -246,7 +249,10 @@ def find_route(
     bound = _simplest(setting, bound, size)
     if opaque := bound.estimator.structure.opaque:
         raise NoRoute(opaque)
-    routes = (TurnSums,) if bound.estimator.advantage.structure.contrasted else (Linear, ClassSums)
+    # Whitening divides by a spread that may be tiny, of which the classes keep more digits.
+    routes: tuple[type[Route], ...] = (ClassSums, Linear) if bound.estimator.whiten else (Linear, ClassSums)
+    if bound.estimator.advantage.structure.contrasted:
+        routes = (TurnSums,)
     # Without their tracebacks, which would hold this frame's arrays in a cycle.
     reasons: list[NoRoute] = []
     for backend in (Listed,) if listed else (Graph, Tallied, Listed):
@@ -321,47 +327,5 @@ def _exact(setting: TaskPolicies, bound: BoundEstimator, size: int, wanted: str,
 
 def is_linear(route: Route | Weighing | Controlled) -> bool:
     """Whether the route's weights are linear in the rewards, so that no normaliser magnifies their error."""
-    return isinstance(route.plain if isinstance(route, Controlled) else route, Linear)
-
-
-def sample_blocks(bound: BoundEstimator, size: int, samples: int | None) -> Array:
-    """How many groups to draw per prompt in each of the blocks that give the standard errors."""
-    weighed = bound.task.n_prompts * (1 + bound.estimator.others_shown)
-    tokens = weighed * size * bound.task.language.length
-    seconds = max(weighed * seconds_per_group(bound.estimator) * bool(bound.estimator.whole_loss), 1e-9)
-    most = int(min(MAX_SAMPLED_TOKENS // tokens, MAX_SAMPLED_SECONDS / seconds))
-    if samples is None:
-        samples = min(max(_BUDGET // tokens, 128), max(int(_SECONDS / seconds), 32), 16_384)
-    elif whole("--samples", samples, MIN_SAMPLES) > most:
-        raise TooLargeError(
-            f"--samples {samples:,} would draw more than {MAX_SAMPLED_TOKENS:,} tokens or take more than "
-            f"{MAX_SAMPLED_SECONDS // 3600} hours, the limits: use at most {most:,}"
-        )
-    # Each block keeps a gradient of its own.
-    count = min(max(30_000_000 // bound.policies.current.probs.size, 8), 32, samples)
-    return samples // count + (np.arange(count) < samples % count)
-
-
-def _sampled(
-    setting: TaskPolicies, bound: BoundEstimator, size: int, blocks: Array, seed: int, by_class: bool = False
-) -> Moments:
-    rng, found, name, doubted = np.random.default_rng(whole("--seed", seed, 0)), None, "sampled classes", None
-    by_class = by_class and bound.policies.draw == "independent"
-    with untouched(*bound.estimator.structure.code):
-        if by_class and bound.estimator.advantage.structure.code and not bound.estimator.structure.opaque:
-            with suppress(NoRoute):
-                found = sample_classes(Graph(setting, bound), size, blocks, rng)
-        if found is None:
-            found, name = sample_groups(bound, size, blocks, rng), "sampled"
-            doubted = doubt(bound, size * int(blocks.sum()))
-    mean, signal, variance = found.estimate()
-    return Moments(
-        mean,
-        variance,
-        signal,
-        name,
-        found,
-        found.clipped.mean(0),
-        found.kept.sum(0) / blocks.sum(),
-        doubt=doubted,
-    )
+    plain = route.plain if isinstance(route, Controlled) else route
+    return isinstance(plain, Linear) and plain.responses.estimator.whiten is None

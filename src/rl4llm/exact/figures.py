@@ -27,6 +27,8 @@ _DIRECTION = ("scale", "useful_snr", *_BEYOND_SCALE)
 _NOISE = ("variance", "snr", "useful_snr")
 _LOST = "is lost to rounding: it is the difference of far larger terms"
 COST = ("rollouts", "useful_snr_per_rollout")
+# A sampled variance whose standard error is a larger share of it than this is withheld.
+_CARRIED = 0.75
 # How the relative errors of the true gradient, the mean and the variance add up in a figure, at worst.
 _WORST = np.array([2.0, 2.0, 1.0])
 
@@ -107,15 +109,38 @@ def figures(truth: Truth, moments: Moments, size: int) -> Figures:
 def _standard_errors(truth: Truth, moments: Moments, draws: Draws) -> dict[str, Array]:
     """By the jackknife over the blocks of draws."""
     replicas = [truth.compare(estimate) for estimate in draws.jackknife()]
-    root, names = (
-        np.sqrt(len(replicas) - 1),
-        ("variance", "snr", "useful_snr") if moments.exact_mean else replicas[0],
-    )
-    errors = {name: root * np.std([each[name] for each in replicas], axis=0) for name in names}
+    names = _NOISE if moments.exact_mean else replicas[0]
+    errors = {name: jackknife_error([each[name] for each in replicas]) for name in names}
     for name, blocks in (("clipped", draws.clipped), ("kept", draws.kept / draws.drawn[:, None])):
         if getattr(moments, name) is not None:
-            errors[name] = np.std([truth.pooled(block, 1) for block in blocks], axis=0) / root
+            errors[name] = error_of_mean([truth.pooled(block, 1) for block in blocks])
     return errors
+
+
+def jackknife_error(replicas: ArrayLike) -> Array:
+    """A standard error of which 1.96 either side covers the truth about 95 times in 100.
+
+    The jackknife's own falls short where blocks are few or skewed. So it is widened to Student's quantile,
+    and by the term for skewness in that quantile's Cornish–Fisher expansion (Johnson 1978).
+
+    Args:
+        replicas: the figure with each independent block of samples left out in turn, (block, ...).
+
+    Returns:
+        One error for each figure, (...).
+    """
+    gaps = np.asarray(replicas, dtype=float)
+    count, gaps = len(gaps), gaps - gaps.mean(0)
+    spread, freedom = np.sqrt((gaps**2).mean(0)), count - 1
+    skewness = np.abs((divide(gaps, spread) ** 3).mean(0))
+    student = 1 + 1.21 / freedom + 1.44 / freedom**2 + 2.5 / freedom**3
+    return np.sqrt(freedom) * spread * (student + 0.74 * skewness / np.sqrt(count))
+
+
+def error_of_mean(values: ArrayLike) -> Array:
+    """`jackknife_error` of the mean of independent values, (draw, ...)."""
+    values = np.asarray(values, dtype=float)
+    return jackknife_error(values / (len(values) - 1))
 
 
 def _add_cost(
@@ -188,6 +213,8 @@ def _blank_undefined(
         blank.all((variance == 0) & (signal == 0) & ~flat, "no sampled group had any signal: raise --samples")
         drowned = ~(signal > 2 * noise) & (variance > 0)
         blank.some(drowned, ("cosine", "snr"), "the mean's size is lost in sampling noise: raise --samples")
+    if moments.draws is not None:
+        _too_few(blank, errors["variance"] / variance, int(moments.draws.drawn.sum()))
     blank.some(flat, _DIRECTION, "the true gradient is zero, or too small for float64")
     unsure = ~flat & (truth.error > TOLERANCE["float64"])
     blank.some(unsure, (*_DIRECTION, "transfer"), f"the true gradient {_LOST}")
@@ -200,6 +227,14 @@ def _blank_undefined(
             blank.some(lost & np.array([not each for each in blank.reasons]), (), why)
         value[lost] = np.nan
     return ["; ".join(each) or None for each in blank.reasons]
+
+
+def _too_few(blank: _Blanks, shares: Array, groups: int) -> None:
+    """Withhold a variance whose standard error is this share of it, if one or two groups carry it."""
+    for index in np.flatnonzero(shares > _CARRIED):
+        needed = 2 ** np.ceil(np.log2(groups * (4 * shares[index]) ** 2))
+        reason = f"a few groups carry all of the sampled variance: it needs --samples {needed:.0f}"
+        blank.some(np.arange(len(shares)) == index, _NOISE, reason)
 
 
 def _rounded_away(

@@ -21,10 +21,10 @@ from rl4llm.estimators.aggregations import BY_ROWS
 from rl4llm.estimators.estimator import Estimator
 from rl4llm.exact.group.batches import PromptGroups, Scenario, other_groups
 from rl4llm.exact.group.tables import Counts, Orders
-from rl4llm.exact.group.tabulate import Classes, Filled, fill, tabulate
+from rl4llm.exact.group.tabulate import Classes, Filled, tabulate
 from rl4llm.exact.response.base import Responses
 from rl4llm.exact.response.listed import Listed
-from rl4llm.exact.results import Draws, NoRoute, Spread, resolved
+from rl4llm.exact.results import NoRoute, Spread, resolved
 
 MAX_CLASSES = 700
 MAX_BASIS = 30_000_000
@@ -258,32 +258,6 @@ class ClassSums:
         mean, second, single = self.raw_moments(use_up=True)
         signal = self.responses.dot(mean, mean)
         return Spread(mean, signal, resolved(second - signal, single), single)
-
-
-def sample_classes(responses: Responses[Any], size: int, blocks: Array, rng: np.random.Generator) -> Draws:
-    """Draw only each group's classes, and stay exact within them: far less noise than drawing responses."""
-    estimator, cases = responses.estimator, Sorted(responses)
-    if cases.count > 64 or (estimator.spans_batch and estimator.groups_per_batch > 1):
-        raise NoRoute("too many classes")
-    sums, squares, kept, clipped = [], [], [], []
-    for groups in blocks:
-        tables = [
-            fill(
-                estimator.advantage,
-                classes,
-                Orders(len(p), size, rng.choice(len(p), (groups, size), p=p / p.sum())),
-            )
-            for classes, p in zip(cases.classes, cases.chances, strict=True)
-        ]
-        route = ClassSums(responses, size, (cases, tables))
-        mean, second, _ = route.raw_moments()
-        kept.append(groups * (np.ones(len(mean)) if route.kept is None else route.kept))
-        sums.append(kept[-1][:, None, None] * mean)
-        squares.append(kept[-1] * second[:, 0])
-        clipped.append(
-            route.clipped() if estimator.rules and not responses.policies.on_policy else np.zeros(len(mean))
-        )
-    return Draws(np.array(sums), np.array(squares), np.array(kept), np.array(clipped), blocks)
 
 
 def sort_cases(responses: Responses[Any], by_length: bool) -> tuple[list[Any], Array, list[Array]]:

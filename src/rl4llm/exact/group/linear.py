@@ -4,16 +4,20 @@ With ρ = r − E r, such an estimator is ĝ = (1/G)·Σ_i [f(y_i) − κ·u(y_i
 splitting u into E u and the rest leaves two uncorrelated sums:
 
     G·Var ĝ = Var(f − κ(G − 1)·ρ·E u) + κ²(G − 1)·(Var u·Var ρ + ‖E[ρ·u]‖²)
+
+In a large batch, whitening shifts and scales every advantage by the same two constants, so it is of this form
+too.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from rl4llm.core.arrays import Array, PerEdge, dots
+from rl4llm.core.arrays import Array, PerEdge, divide, dots
 from rl4llm.estimators.aggregations import BY_ROWS
 from rl4llm.estimators.batch import Pool
-from rl4llm.exact.response.base import Responses
+from rl4llm.exact.response.base import Own, Responses
 from rl4llm.exact.results import Multiple, NoRoute, Spread, resolved, written_out
 
 
@@ -22,23 +26,19 @@ class Linear:
     kept = None
 
     def __init__(self, responses: Responses[Any], size: int) -> None:
-        estimator, structure = responses.estimator, responses.estimator.advantage.structure
-        linear = None if structure.linear is None else structure.linear(size)
-        if linear is None and not structure.group_free:
-            raise NoRoute("the advantage is not linear in the rewards")
+        estimator, self.responses, self.size = responses.estimator, responses, size
+        self.advantage, self.other, self.reward_variance = _taken_apart(responses, size)
         self.scale = _pooled_share(responses, size)
-        self.slope, self.other = linear or (1.0, 0.0)
-        if estimator.whiten or estimator.dynamic or (responses.signed and self.other):
-            raise NoRoute("a clip, whitening or dynamic sampling ties each weight to the whole group")
-        self.responses, self.size = responses, size
-        mean, self.reward_variance = responses.reward_moments()
-        values = responses.bound.values
-        baseline = values[:, 0] if linear and values is not None else 0.0
-        # own = (G − 1)·other for a baseline from the group alone, and then E r cancels exactly.
-        self.constant = np.zeros_like(mean)
-        if not (self.other and structure.shift_free):
-            self.constant = (self.slope - (size - 1) * self.other) * mean - baseline
-        self.own = responses.own(self.slope, self.constant)
+        if estimator.dynamic or (responses.signed and self.other):
+            raise NoRoute("a clip or dynamic sampling ties each weight to the whole group")
+        if (whiten := estimator.whiten) is not None:
+            if estimator.groups_per_batch < np.inf:
+                raise NoRoute("whitening in a small batch ties each weight to the whole group")
+            pool = large_batch(responses, size)
+            factor = replace(whiten, centre=False)(np.ones(1), pool).item()
+            self.advantage = self.advantage._replace(shift=pool.mean.item() * whiten.centre, factor=factor)
+            self.other *= factor
+        self.own = responses.own(self.advantage)
 
     def mean(self) -> Array:
         mean = self.responses.mean(self.own)
@@ -53,7 +53,7 @@ class Linear:
 
     def clipped(self) -> Array:
         responses = self.responses
-        return responses.own_clipped(self.slope, self.constant) / (responses.chances @ responses.lengths)
+        return responses.own_clipped(self.advantage) / (responses.chances @ responses.lengths)
 
     def magnitude(self) -> Array:
         """About E‖w·s‖, to which the mean's rounding error is in proportion.
@@ -90,8 +90,9 @@ class Linear:
             unit, noise = responses.unit(1), self.reward_variance[:, None]
             energy = responses.inner(unit, unit)
             single = single + self.other**2 * others * noise * energy
-            if responses.free() is None and not (responses.drifts and self.constant.any()):
-                covariance = signal / self.slope**2
+            own = self.advantage
+            if responses.free() is None and not (responses.drifts and (own.shift or own.constant.any())):
+                covariance = divide(signal, (own.slope * own.factor) ** 2)
             else:
                 covariance = _square(responses, responses.reward_covariance(unit))
             variance += self.other**2 * others * (noise * energy + covariance)
@@ -111,6 +112,38 @@ class Linear:
             mean = written_out(mean)
             mean[silent], signal[silent], variance[silent] = 0.0, 0.0, 0.0
         return Spread(mean, *(self.scale**2 * each for each in (signal, variance, single)))
+
+
+def _taken_apart(responses: Responses[Any], size: int) -> tuple[Own, float, Array]:
+    """The advantage's part from the response itself, κ, and the variance of the reward."""
+    structure = responses.estimator.advantage.structure
+    linear = None if structure.linear is None else structure.linear(size)
+    if linear is None and not structure.group_free:
+        raise NoRoute("the advantage is not linear in the rewards")
+    (slope, other), (mean, variance) = linear or (1.0, 0.0), responses.reward_moments()
+    values = responses.bound.values
+    baseline = values[:, 0] if linear and values is not None else 0.0
+    # slope = (G − 1)·κ for a baseline from the group alone, and then E r cancels exactly.
+    if other and structure.shift_free:
+        return Own(slope, np.zeros(len(mean))), other, variance
+    return Own(slope, (slope - (size - 1) * other) * mean - baseline), other, variance
+
+
+def large_batch(responses: Responses[Any], size: int) -> Pool:
+    """What whitening knows of a batch of infinitely many groups."""
+    whiten, weights = responses.estimator.whiten, responses.task.prompt_weights[None]
+    assert whiten is not None
+    if whiten.of_rewards:
+        raise NoRoute("whitening by the rewards' statistics ties each weight to the whole group")
+    own, other, variance = _taken_apart(responses, size)
+    lengths, each = responses.chances @ responses.lengths, None
+    if not whiten.per_token:
+        each = np.broadcast_to(1 / responses.lengths, responses.chances.shape)
+    counts = lengths if each is None else np.ones(len(lengths))
+    mean = weights @ responses.advantage_sums(own, 1, each) / (weights @ counts)
+    squares = responses.advantage_sums(own._replace(shift=mean.item()), 2, each)
+    squares = np.maximum(squares, 0.0) + other**2 * (size - 1) * variance * counts
+    return Pool(np.ones(1), weights @ lengths, weights @ counts, mean, weights @ squares, limit=True)
 
 
 def _square(responses: Responses[Any], gradient: Array) -> Array:

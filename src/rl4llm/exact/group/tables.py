@@ -303,9 +303,12 @@ def lattice_keys(rewards: Array, lengths: Array, sums: Sums, size: int) -> Array
 
 
 class Orders(Table):
-    """One row for each sequence of classes: all of them, or the equally likely ones given."""
+    """One row for each sequence of classes: all of them, or those that were `drawn`, with their `weights`."""
 
-    def __init__(self, n_classes: int, size: int, drawn: Array | None = None) -> None:
+    def __init__(
+        self, n_classes: int, size: int, drawn: Array | None = None, weights: Array | float = 1.0
+    ) -> None:
+        self._weights = weights
         self.name = "ordered classes" if drawn is None else "sampled classes"
         self.size, self._n_classes, self._drawn = size, n_classes, drawn is not None
         places = n_classes ** np.arange(size if drawn is None else 0)
@@ -314,7 +317,7 @@ class Orders(Table):
 
     def _log_chances(self, p: Array) -> Array:
         if self._drawn:
-            return np.full(len(self.classes), -np.log(len(self.classes)))
+            return np.log(self._weights / np.full(len(self.classes), len(self.classes)))
         return np.log(p.clip(_LEAST))[self.classes].sum(-1)
 
     def chances(self, p: Array) -> Array:

@@ -12,7 +12,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -26,6 +26,18 @@ from rl4llm.estimators.ratios.base import Ratio, Tokens
 from rl4llm.exact.results import Multiple, NoRoute, written_out
 
 Channel = TypeVar("Channel")
+
+
+class Own(NamedTuple):
+    """The part of an advantage that a response settles alone: factor·(X − shift).
+
+    X is the estimator's advantage if that differs by token, and otherwise slope·(r − E r) + constant(prompt).
+    """
+
+    slope: float
+    constant: Array
+    shift: float = 0.0
+    factor: float = 1.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -169,8 +181,12 @@ class Responses(ABC, Generic[Channel]):
         """The KL term in the loss and the entropy bonus, which no advantage multiplies."""
 
     @abstractmethod
-    def own(self, slope: float, constant: Array) -> Channel:
-        """`free` plus the advantage slope·(r − E r) + constant, or plus a stepwise advantage."""
+    def own(self, advantage: Own) -> Channel:
+        """`free` plus this advantage times `unit`."""
+
+    @abstractmethod
+    def advantage_sums(self, advantage: Own, power: int, weights: Array | None = None) -> Array:
+        """E Σ_t (this advantage)^power, for a power of 1 or 2."""
 
     @abstractmethod
     def mean(self, channel: Channel, weights: Array | None = None) -> Array:
@@ -212,7 +228,7 @@ class Responses(ABC, Generic[Channel]):
         """`mean`, where it is known to be a multiple of the reward's gradient."""
         return None
 
-    def own_clipped(self, slope: float, constant: Array) -> Array:
+    def own_clipped(self, advantage: Own) -> Array:
         """`clipped` for the advantage in `own`."""
         return self.clipped(1)
 

@@ -17,7 +17,7 @@ from rl4llm.estimators.advantages.stepwise import reward_steps
 from rl4llm.estimators.bound import BoundEstimator
 from rl4llm.estimators.edges import Edges
 from rl4llm.estimators.ratios.base import Ratio, Tokens
-from rl4llm.exact.response.base import Responses, TaskPolicies
+from rl4llm.exact.response.base import Own, Responses, TaskPolicies
 from rl4llm.exact.response.paths import Ahead, Behind, Path, edge_moment, reply_changes, reply_covariance
 from rl4llm.exact.response.shared import across_positions, check_shared
 from rl4llm.exact.results import Multiple, Unfactored
@@ -180,31 +180,37 @@ class Graph(Responses[Terms]):
                 terms.append(Term(_ONE, _where_drawn(tokens, rule.penalty(tokens))))
         return tuple(self._share * term for term in terms) or None
 
-    def own(self, slope: float, constant: Array) -> Terms:
+    def own(self, advantage: Own) -> Terms:
         if self.signed:
             raise Unfactored("a clip needs the sign of an advantage that takes too many values")
-        return (self.unit(1)[0] * self._advantage(slope, constant[:, None, None]), *(self.free() or ()))
+        return (self.unit(1)[0] * self._advantage(advantage), *(self.free() or ()))
 
-    def _advantage(self, slope: float, constant: Array) -> Term:
-        structure = self.estimator.advantage.structure
+    def advantage_sums(self, advantage: Own, power: int, weights: Array | None = None) -> Array:
+        term = self._advantage(advantage)
+        return self._on_edges(self._weighted(term if power == 1 else term * term, weights)).sum((1, 2))
+
+    def _advantage(self, own: Own) -> Term:
+        structure, factor = self.estimator.advantage.structure, own.factor * _ONE
         if structure.recursion is not None:
-            task, critic, local = self.bound.penalised, self.bound.values, np.zeros((1, 1, 1))
+            task, critic, local = self.bound.penalised, self.bound.values, -own.shift * _ONE
             along = structure.recursion(task, critic)
-            if critic is not None and along.luck and np.all(along.decay == 1):
+            if (critic is not None or own.shift) and along.luck and np.all(along.decay == 1):
                 # The later values of the critic cancel, but their rounding would stay. So the sum is taken
                 # with the true values, which are as small as the surprises, and the critic's gap is added.
                 true = prefix_values(task, self.current)
-                along, local = structure.recursion(task, true), (true - critic)[..., None]
+                along = structure.recursion(task, true)
+                local = local + (true if critic is None else true - critic)[..., None]
             if np.ndim(along.decay) and self.setting.row_positions is None:
                 raise Unfactored("parameters are shared across positions, and the discount goes by turn")
             if not (np.any(along.decay) or along.luck):
-                return Term(_ONE, along.steps)
+                return Term(factor, along.steps - own.shift)
             return Term(
-                _ONE, paths=(Path(along.steps, self._luck if along.luck else 0.0, local, along.decay),)
+                factor, paths=(Path(along.steps, self._luck if along.luck else 0.0, local, along.decay),)
             )
         if structure.linear is None:
             raise Unfactored("the advantage is no sum along the response")
-        centred = self._centred[0]
+        centred, slope = self._centred[0], own.factor * own.slope
+        constant = own.factor * (own.constant - own.shift)[:, None, None]
         if not centred.paths:
             final = slope * centred.final
             return Term(np.add(final, constant, out=final))

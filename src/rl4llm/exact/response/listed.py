@@ -8,7 +8,7 @@ from rl4llm.core.arrays import Array, PerEdge, divide, dots
 from rl4llm.core.rollouts import listing
 from rl4llm.estimators.bound import BoundEstimator
 from rl4llm.estimators.edges import IMPOSSIBLE
-from rl4llm.exact.response.base import Responses, TaskPolicies
+from rl4llm.exact.response.base import Own, Responses, TaskPolicies
 from rl4llm.exact.response.geometry import Weights, response_inner, summed_gradient
 from rl4llm.exact.results import TooMany
 
@@ -72,14 +72,17 @@ class Listed(Responses[Weights]):
             return None
         return Weights(self._shared(self.estimator.penalties(self.batch)), self._share)
 
-    def _advantages(self, slope: float, constant: Array) -> Array:
+    def _advantages(self, own: Own) -> Array:
         advantage = self.estimator.advantage
-        if not advantage.structure.group_free:
-            return (slope * self._centred + constant[:, None])[..., None]
-        return advantage(self.batch)
+        if advantage.structure.group_free:
+            return own.factor * (advantage(self.batch) - own.shift)
+        return own.factor * (own.slope * self._centred + (own.constant - own.shift)[:, None])[..., None]
 
-    def own(self, slope: float, constant: Array) -> Weights:
-        advantages = self._advantages(slope, constant)
+    def advantage_sums(self, advantage: Own, power: int, weights: Array | None = None) -> Array:
+        return (self._mass(weights) * self.drawn * self._advantages(advantage) ** power).sum((1, 2))
+
+    def own(self, advantage: Own) -> Weights:
+        advantages = self._advantages(advantage)
         weights = advantages * self.estimator.factors(self.batch, np.sign(advantages))
         return Weights(self._shared(weights + self.estimator.penalties(self.batch)), self._share)
 
@@ -126,8 +129,8 @@ class Listed(Responses[Weights]):
     def clipped(self, sign: Array | int, weights: Array | None = None) -> Array:
         return (self._mass(weights) * self.estimator.clipped(self.batch, sign)).sum((1, 2))
 
-    def own_clipped(self, slope: float, constant: Array) -> Array:
-        return self.clipped(np.sign(self._advantages(slope, constant)))
+    def own_clipped(self, advantage: Own) -> Array:
+        return self.clipped(np.sign(self._advantages(advantage)))
 
     def token_means(self, channel: Weights, weights: Array | None = None) -> PerEdge:
         logs = np.broadcast_to(self._logs, self.drawn.shape)
