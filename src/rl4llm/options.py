@@ -22,7 +22,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 COMMANDS = ("compare", "train", "fixed-point")
-TASK, LOSS, SAMPLER, TRAINING, OUTPUT = "Task", "Loss", "Sampling", "Training", "Output"
+TASK, MODEL, LOSS, SAMPLER, TRAINING, OUTPUT = "Task", "Model", "Loss", "Sampling", "Training", "Output"
 DRAWS = ("independent", "stratified", "lattice")
 MAX_GROUP, MAX_STEPS, MAX_EPOCHS, MAX_RECORDS, MAX_LAG = 4096, 10_000_000, 1000, 10_000, 10_000
 _COMPARE, _TRAIN, _SAMPLING = ("compare",), ("train",), ("compare", "train")
@@ -35,7 +35,7 @@ class Option:
     """One option. `name` is the Python keyword and the grid's key; the flag has dashes in its place.
 
     Attributes:
-        group: its heading in the help. The options of `TASK` go to `make_task`.
+        group: its heading in the help. Those of `TASK` and `MODEL` describe the task.
         kind: the type of the flag's value.
         read: checks a value as people type it, and gives it in a form that JSON can hold.
         about: its help.
@@ -84,9 +84,9 @@ _TABLE = (
     Option("task", TASK, str, values.spelling, "A name from `rl4llm list`, or file.py:name.", keyword="name"),
     Option("task_seed", TASK, int, integer(0), "The reference policy's seed.", ranges=True, keyword="seed"),
     Option("vocab", TASK, int, integer(2), "The number of tokens.", ranges=True),
-    Option("length", TASK, int, integer(1), "The longest response.", ranges=True),
+    Option("length", TASK, int, integer(1), "The longest response, in tokens.", ranges=True),
     Option("targets", TASK, str, values.prompts, "One target per prompt, as in 1,2,0,0.", to_python=_numbers),
-    Option("concentration", TASK, float, real(0, above=True), "Low values give an opinionated reference."),
+    Option("concentration", TASK, float, real(0, above=True), "Low values give a peaked reference policy."),
     Option(
         "held_out", TASK, str, values.prompts, "Prompts that are measured but not trained on, as in 2,3.",
         to_python=_numbers,
@@ -96,7 +96,7 @@ _TABLE = (
     Option("share_positions", TASK, bool, values.switch, "One softmax per state, whatever the position."),
     Option(
         "network", TASK, str, values.spelling,
-        "transformer: the policy is a small network fitted to the reference, in place of a table.",
+        "With transformer, the policy is a small network fitted to the reference, in place of a table.",
     ),
     Option("network_seed", TASK, int, integer(0), "The seed of its fit; 0 unless given.", ranges=True),
     Option(
@@ -147,7 +147,8 @@ _TABLE = (
     ),
     Option(
         "at", None, str, values.text,
-        "The policy: reference, optimal:BETA, or the path of a run saved by `rl4llm train --out`.", _COMPARE,
+        "The policy to measure at: reference, optimal:BETA, or a run saved by `rl4llm train --out`.",
+        _COMPARE,
     ),
     Option(
         "staleness", SAMPLER, int, integer(0),
@@ -212,6 +213,40 @@ _TABLE = (
 OPTIONS = {option.name: option for option in _TABLE}
 
 
+def _of_a_model(name: str, kind: type, about: str, read: Reader = values.anything) -> Option:
+    return Option(name, MODEL, kind, values.switch if kind is bool else read, about, _COMPARE)
+
+
+# With these `compare` measures a language model in place of a task. A grid does not take them.
+_MODEL = (
+    _of_a_model("model", str, "A Hugging Face causal language model or PEFT adapter, by name or folder."),
+    _of_a_model("prompts", str, "Its questions: JSON Lines or CSV with the columns prompt and answer."),
+    _of_a_model("parameters", str, "A regular expression for their names; all trainable ones unless given."),
+    _of_a_model("chat", bool, "Put each prompt through the model's chat template."),
+    _of_a_model(
+        "tokens", str, "Those a response may use, as in A,B,C,D; from the answers unless given. \\n is a "
+        "newline."
+    ),
+    _of_a_model(
+        "end", str, "The token that ends a response, or none. A newline unless given; in a chat, the "
+        "turn's end."
+    ),
+    _of_a_model("dtype", str, "float32 unless given, or float64, bfloat16 or float16."),
+    _of_a_model("device", str, "Where the model runs, such as cpu or cuda:1."),
+    _of_a_model("tokenizer", str, "By name or folder, if not the model's own."),
+    _of_a_model(
+        "learning_rate", float, "Adam's, in the updates of --staleness; found from the model unless given.",
+        OPTIONS["learning_rate"].read,
+    ),
+    _of_a_model("trust_remote_code", bool, "Let code from the model's repository run."),
+)  # fmt: skip
+
+
+def options_of(command: str) -> dict[str, Option]:
+    """Every option that one of `COMMANDS` takes, by name."""
+    return {each.name: each for each in (*_TABLE, *_MODEL) if command in each.commands}
+
+
 def checked(name: str, value: Any) -> Any:
     """The value of an option that was given in Python. None stays None."""
     return None if value is None else OPTIONS[name].read(OPTIONS[name].flag, value)
@@ -228,7 +263,7 @@ def arguments(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]
 
 
 def takes_options(
-    command: str, make_task: Callable[..., Any], also: Iterable[str] = ()
+    command: str, make_task: Callable[..., Any] | None, also: Iterable[str] = ()
 ) -> Callable[[Callable[P, T]], Callable[P, T]]:
     """Make the Python function behind a command take every option of that command, as the command does.
 
@@ -238,10 +273,11 @@ def takes_options(
 
     Args:
         command: one of `COMMANDS`.
-        make_task: builds the task from the `task` argument and the task's options.
+        make_task: builds the task from the `task` argument and the task's options. With None the function
+            builds it, and its `**` parameter also gets those options, as `Option.read` gives them.
         also: further keywords for the function's `**` parameter.
     """
-    own = {name: each for name, each in OPTIONS.items() if command in each.commands and name != "task"}
+    own = {name: each for name, each in options_of(command).items() if name != "task"}
     aliases = {each.alias: name for name, each in own.items() if each.alias} | {"set": "settings"}
 
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
@@ -261,7 +297,10 @@ def takes_options(
                     raise UsageError(f"{function.__name__} was given {name} twice: keep one")
                 given[name] = value
             task, call = _sorted(given, own, command)
-            call["task"] = make_task(_or(call.get("task"), named["task"].default), **task)
+            call["task"] = named["task"].default if call.get("task") is None else call["task"]
+            if make_task is None:
+                return function(**call, **task)  # type: ignore[call-arg]
+            call["task"] = make_task(call["task"], **arguments(task)[0])
             return function(**call)  # type: ignore[call-arg]
 
         added = [
@@ -276,14 +315,10 @@ def takes_options(
     return decorate
 
 
-def _or(value: Any, default: Any) -> Any:
-    return default if value is None else value
-
-
 def _sorted(
     given: Mapping[str, Any], options: Mapping[str, Option], command: str
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Python's arguments, as those of `make_task` and those of the function. None keeps a default."""
+    """Python's arguments, as the task's options and the function's own. None keeps a default."""
     task: dict[str, Any] = {}
     call: dict[str, Any] = {}
     for name, value in given.items():
@@ -294,8 +329,8 @@ def _sorted(
         elif value is None:
             # In `fixed_point`, no KL term is not the same as the default one.
             call |= {name: None} if name == "kl" else {}
-        elif option.group == TASK:
-            task[option.keyword or name] = option.value(value, command)
+        elif option.group in (TASK, MODEL):
+            task[name] = option.read(option.flag, value)
         elif isinstance(value, str) or option.keyword or command in option.several:
             call[option.keyword or name] = option.value(value, command)
         else:

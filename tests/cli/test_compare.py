@@ -53,9 +53,19 @@ def test_the_sentences_follow_from_the_figures(cli):
 
 
 def test_the_output_says_which_batch_was_used(cli):
-    assert "is the one group" in cli("compare", "dapo").out
-    assert "large-batch limit" in cli("compare", "dapo", "--groups-per-batch", "inf").out
-    assert "is 4 groups" in cli("compare", "dapo", "--groups-per-batch", 4).out
+    for command in (("compare", "dapo"), ("fixed-point", "dapo", "--kl", "k3-loss", "--length", 2)):
+        assert "for a large batch" in cli(*command).out
+        assert "for a batch of one group" in cli(*command, "--groups-per-batch", 1).out
+        assert "for a batch of 4 groups" in cli(*command, "--groups-per-batch", 4).out
+        assert cli(*command, "--json").json["rows"][0]["groups_per_batch"] == "inf"
+    assert "batch" not in cli("compare", "rloo").out
+
+
+@pytest.mark.parametrize("command", [("compare", "rloo", "--staleness", "0,2"), ("fixed-point", "rloo")])
+def test_the_suffix_of_out_picks_the_format(cli, tmp_path, command):
+    for suffix, mark in {"tex": b"\\toprule", "md": b"| rloo", "csv": b"estimator,", "svg": b"<svg"}.items():
+        assert cli(*command, "--length", 2, "--out", tmp_path / f"t.{suffix}").status == 0
+        assert mark in (tmp_path / f"t.{suffix}").read_bytes()
 
 
 def test_stale_samples_report_the_share_clipped(cli):
@@ -101,7 +111,15 @@ def test_users_text_stays_text_in_the_page_and_the_spreadsheet(cli, tmp_path, mo
         ("compare rloo --group-size 1", "--group-size 2 or more"),
         ("compare --group-size 0", "from 1 to 4,096"),
         ("compare --group-size -2", "from 1 to 4,096"),
-        ("compare --group-size two", "whole numbers"),
+        ("compare --group-size two", "whole number"),
+        ("compare --group-size 2,,8", "whole number"),
+        ("compare --staleness 2,-1", "--staleness"),
+        ("compare --staleness 1..9999", "256 values"),
+        ("compare --staleness 2,20000", "from 0 to 10,000"),
+        ("compare --draw latice", "did you mean lattice"),
+        ("compare rloo --draw lattice --control best", "independent"),
+        ("compare --chat", "add --model"),
+        ("compare --model m --prompts p.csv --task eos", "leave out --task"),
         ("compare --length 40", "chain"),
         ("compare --vocab 1", "--vocab"),
         ("compare --targets 1,9", "--targets"),

@@ -1,12 +1,12 @@
 import pytest
 
-from rl4llm.options import COMMANDS, OPTIONS
+from rl4llm.options import COMMANDS, options_of
 
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_every_declared_option_is_in_its_commands_help(cli, command):
     words = cli(command, "--help").out.split()
-    own = [each.flag for each in OPTIONS.values() if command in each.commands]
+    own = [each.flag for each in options_of(command).values()]
     assert [flag for flag in own if flag not in words] == []
 
 

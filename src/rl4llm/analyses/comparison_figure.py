@@ -1,32 +1,84 @@
 """The figures of a comparison."""
 
-from collections.abc import Sequence
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator, NullFormatter
 
-from rl4llm.analyses.comparison import Comparison
-from rl4llm.analyses.rows import Row
-from rl4llm.analyses.verdicts import cells
+from rl4llm.analyses.rows import Cell, Row
+from rl4llm.analyses.verdicts import subject
 from rl4llm.report import style
+
+if TYPE_CHECKING:
+    from rl4llm.analyses.comparison import Comparison
 
 _PANELS = (
     ("useful_snr", "Signal along the true gradient", "useful SNR (higher is better)"),
     ("scale", "Size of the update", "scale (1 is unbiased)"),
     ("cosine", "Direction of the update", "cosine with the true gradient"),
 )
+_AT_EQUAL_COST = ("efficiency", "Signal at equal cost", "useful SNR per rollout, prompts at random")
+_TICKS = 7
 _PROMPT_MARKERS = "v<>^sDph"
 _TABLE: dict[str, Any] = {"color": "#222", "marker": "x", "markersize": 7, "linestyle": "", "zorder": 3}
 
 
 def comparison_figure(comparison: Comparison) -> Figure:
+    """Against staleness or the group size where there are several, and otherwise estimator by estimator."""
+    for key in ("staleness", "group_size"):
+        if len({getattr(cell.overall, key) for cell in comparison.cells}) > 1:
+            return _curves(comparison.cells, key)
+    return _dots(comparison)
+
+
+def _curves(cells: Sequence[Cell], key: str) -> Figure:
+    """One curve for each estimator, of its figures over all prompts."""
+    series: dict[str, list[Row]] = {}
+    for cell in sorted(cells, key=lambda cell: getattr(cell.overall, key)):
+        peers = [each for each in cells if getattr(each.overall, key) == getattr(cell.overall, key)]
+        series.setdefault(subject(cell, peers), []).append(cell.overall)
+    looks, rows = style.looks(series), {getattr(cell.overall, key): cell.overall for cell in cells}
+    panels = _PANELS if key == "staleness" else (_AT_EQUAL_COST, *_PANELS[1:])
+    with style.canvas(1, 3, size=(12, 3.7)) as (figure, axes):
+        for axis, (name, title, label) in zip(axes, panels, strict=True):
+            for series_name, own in series.items():
+                places, values = ([getattr(row, each) for row in own] for each in (key, name))
+                drawn, look = np.array(values, dtype=float), looks[series_name]
+                axis.plot(places, drawn, **look)
+                axis.errorbar(
+                    places, drawn, [row.error(name) for row in own], fmt="none", color=look["color"]
+                )
+            axis.set(title=title, ylabel=label)
+            _mark_places(axis, key, rows)
+            _scale_axis(axis, "y", name, [getattr(cell.overall, name) for cell in cells])
+        style.legend_below(figure)
+    return figure
+
+
+def _mark_places(axis: Any, key: str, rows: Mapping[int, Row]) -> None:
+    places = sorted(rows)
+    least = min(filter(None, places))
+    if places[-1] >= 4 * least and np.ptp(np.diff(places)) > 0:
+        axis.set_xscale("symlog", base=2, linthresh=least, linscale=0.5)
+        axis.set_xticks([], minor=True)
+    places = places[:: -(-len(places) // _TICKS)]
+    if key == "staleness":
+        axis.set_xticks(places, [f"{lag}\n({rows[lag].staleness_kl:.2g})" for lag in places])
+        axis.set_xlabel("updates since sampling (KL in nats)")
+    else:
+        axis.set_xticks(places, map(str, places))
+        axis.set_xlabel("responses per prompt, G")
+
+
+def _dots(comparison: Comparison) -> Figure:
     """One line per estimator: a large dot for all prompts together, and a small mark for each."""
-    every = cells(comparison)
-    sized = len({cell.overall.group_size for cell in every}) > 1
-    labels = [cell.overall.estimator + f", G = {cell.overall.group_size}" * sized for cell in every]
+    every = comparison.cells
+    labels = [cell.overall.estimator for cell in every]
     labels = [label if len(label) <= 48 else f"{label[:14]}…{label[-33:]}" for label in labels]
     size = (9.2 + 0.065 * max(map(len, labels)), min(1.7 + 0.3 * len(every), 60))
     few = comparison.task.n_prompts <= len(_PROMPT_MARKERS)
@@ -49,7 +101,7 @@ def comparison_figure(comparison: Comparison) -> Figure:
                 if cell.overall.table and cell.overall.table[name] is not None:
                     axis.plot(cell.overall.table[name], line, **_TABLE)
             beside = [cell.overall.table[name] for cell in every if cell.overall.table]
-            _scale_axis(axis, name, [*(getattr(row, name) for row in comparison.rows), *beside])
+            _scale_axis(axis, "x", name, [*(getattr(row, name) for row in comparison.rows), *beside])
             axis.set(title=title, xlabel=label)
         axes[0].set_yticks(range(len(every)), map(style.literal, labels))
         axes[0].set_ylim(len(every) - 0.4, -0.6)
@@ -77,32 +129,33 @@ def _mark(axis: Any, row: Row, name: str, line: int, **look: Any) -> None:
         axis.errorbar(value, line, xerr=(row.stderr or {}).get(name), linestyle="", elinewidth=1, **look)
 
 
-def _scale_axis(axis: Any, name: str, values: Sequence[float | None]) -> None:
-    known = [value for value in values if value is not None]
-    if name != "useful_snr":
-        axis.axvline(1, color="#444", linewidth=0.8, zorder=1)
+def _scale_axis(axes: Any, side: str, name: str, values: Sequence[float | None]) -> None:
+    """For the figure `name` along "x" or "y"."""
+    known, axis = [value for value in values if value is not None], getattr(axes, f"{side}axis")
+    if name in ("scale", "cosine"):
+        (axes.axvline if side == "x" else axes.axhline)(1, color="#444", linewidth=0.8, zorder=1)
     if name != "cosine" and known and min(known) > 0 and max(known) > 8 * min(known):
-        axis.set_xscale("log")
-        axis.xaxis.set_major_locator(LogLocator(numticks=7))
-        axis.xaxis.set_minor_formatter(NullFormatter())
-    elif name == "cosine":
+        axes.set(**{f"{side}scale": "log"})
+        axis.set_major_locator(LogLocator(numticks=7))
+        axis.set_minor_formatter(NullFormatter())
+        return
+    if name == "cosine":
         gap = max(1 - min(known, default=1.0), 0.01)
-        axis.set_xlim(1 - 1.1 * gap, 1 + 0.1 * gap)
-    if axis.get_xscale() == "linear":
-        axis.locator_params(axis="x", nbins=5)
-        axis.ticklabel_format(axis="x", useOffset=False)
+        axes.set(**{f"{side}lim": (1 - 1.1 * gap, 1 + 0.1 * gap)})
+    elif name == "scale" and known and np.ptp([*known, 1]) < 0.01:
+        axes.set(**{f"{side}lim": (0.98, 1.02)})
+    axes.locator_params(axis=side, nbins=5)
+    axes.ticklabel_format(axis=side, useOffset=False)
 
 
-def position_figure(rows: Sequence[Row]) -> Figure:
+def position_figure(rows: Mapping[str, Row]) -> Figure:
     """Signal, variance and the variance's split along the response, or by turn on a task with turns."""
-    by_turn = all(row.turns for row in rows)
+    by_turn = all(row.turns for row in rows.values())
     part = "environment" if by_turn else "choice"
     parts = ["choice", *["environment"] * by_turn, "follow"]
-    sized = len({row.group_size for row in rows}) > 1
-    names = [row.estimator + f" (G = {row.group_size})" * sized for row in rows]
-    looks = style.looks(names)
-    with style.canvas(1, 3, size=(11.5, 3.6 + 0.2 * -(-len(rows) // 4))) as (figure, axes):
-        for name, row in zip(names, rows, strict=True):
+    looks = style.looks(rows)
+    with style.canvas(1, 3, size=(11.5, 3.6)) as (figure, axes):
+        for name, row in rows.items():
             series = {
                 key: np.array(values)
                 for key, values in ((row.turns if by_turn else row.positions) or {}).items()
@@ -121,5 +174,5 @@ def position_figure(rows: Sequence[Row]) -> Figure:
         ):
             axis.set(xlabel="turn" if by_turn else "token position", ylabel=label, ylim=(0, None))
             axis.locator_params(axis="x", integer=True)
-        figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
+        style.legend_below(figure)
     return figure

@@ -1,29 +1,66 @@
-"""A comparison as tables, and as the files of `--out`."""
+"""A comparison as a document: its tables, with the sentences of `verdicts` between them."""
 
-from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from rl4llm.analyses import verdicts
-from rl4llm.analyses.comparison import Comparison
-from rl4llm.analyses.rows import Row
-from rl4llm.core.network import NetworkPolicy
+from rl4llm.analyses.rows import Cell, Row
 from rl4llm.core.task import Task
 from rl4llm.exact.figures import COST, HEADLINE
-from rl4llm.report.data import to_json, write_csv
-from rl4llm.report.summary import Summary
-from rl4llm.report.terminal import Table, bullets, figure, say, show
+from rl4llm.exact.twin import BOUND
+from rl4llm.report.document import Block, Bullets, Chart, Details, Document, Heading, Paragraph, Table, figure
 
-MAX_PROMPT_COLUMNS = 6
-MAX_POSITION_COLUMNS = 6
-BESIDE = "  as a table"
+if TYPE_CHECKING:
+    from rl4llm.analyses.comparison import Comparison
+
+MAX_PROMPT_COLUMNS = MAX_POSITION_COLUMNS = 6
+# The rollouts of the step in which group sizes are shown, unless a group is larger.
+STEP_ROLLOUTS = 256
+AS_A_TABLE = "  as a table"
 KEY = (
-    "scale 1 and cosine 1 mean unbiased. Useful SNR is the squared signal along the true gradient over the "
-    "variance: higher is better."
+    "Scale and cosine are the size and direction of the expected update, against the true gradient: both "
+    "are 1 if it is unbiased. Useful SNR is the squared signal along the true gradient over the variance: "
+    "higher is better."
 )
-COLUMNS = " The prompt columns give it for each prompt, with its mean reward r."
+_BY_PROMPT = " The prompt columns give it for each prompt, whose mean reward is r."
+_OPTIONAL = (
+    "headroom", "draw_gain", "relative_weight", "length_drift_right", "length_drift_wrong", "clipped", "kept",
+    "transfer",
+)  # fmt: skip
+
+
+def comparison_document(comparison: Comparison) -> Document:
+    cells, per_prompt = comparison.cells, comparison.per_prompt
+    blocks: list[Block] = [
+        Paragraph(_heading(comparison)),
+        _details(comparison) if per_prompt else _summary(cells),
+        Paragraph(KEY if per_prompt else KEY + _BY_PROMPT, "quiet"),
+    ]
+    if any(cell.overall.headroom for cell in cells):
+        blocks.append(Paragraph(f"{BOUND} --control best gives the twin.", "quiet"))
+    blocks += [
+        Chart(
+            lambda: _figures().comparison_figure(comparison), "Each estimator's useful SNR, scale and cosine"
+        ),
+        *(Paragraph(f"{subject}: {said}") for subject, said in verdicts.sentences(comparison)),
+        Bullets(verdicts.notes(comparison)),
+        *_group_sizes(comparison),
+        *_transfer(comparison),
+        *_by_position(cells),
+    ]
+    if not per_prompt:
+        blocks.append(Details("Every figure for every prompt", [_details(comparison)]))
+    return Document("What each estimator optimises, and how noisily", blocks)
+
+
+def _figures() -> Any:
+    from rl4llm.analyses import comparison_figure  # Matplotlib is slow to import.
+
+    return comparison_figure
 
 
 def describe(task: Task) -> str:
@@ -39,230 +76,214 @@ def describe(task: Task) -> str:
     return f"Task {task.name} ({', '.join(parts)})"
 
 
-def heading(comparison: Comparison) -> str:
-    sizes = ", ".join(map(str, dict.fromkeys(row.group_size for row in comparison.rows)))
-    parts = [describe(comparison.task), f"G = {sizes}", comparison.conditions]
-    if len(terms := {each.kl for each in comparison.estimators}) == 1 and (kl := terms.pop()):
+def _heading(comparison: Comparison) -> str:
+    rows, estimators = [cell.overall for cell in comparison.cells], comparison.estimators
+    sizes = ", ".join(map(str, dict.fromkeys(row.group_size for row in rows)))
+    parts = [describe(comparison.task), f"G = {sizes}", *comparison.conditions]
+    if any(lags := list(dict.fromkeys(row.staleness for row in rows))):
+        parts.append(f"samples {verdicts.names(lags)} update{'s' * (lags != [1])} old")
+    if len(terms := {each.kl for each in estimators}) == 1 and (kl := terms.pop()):
         parts.append(f"{kl.kind} with β = {kl.beta:g}")
-    elif len(betas := {each.beta for each in comparison.estimators}) == 1 and (beta := betas.pop()):
+    elif len(betas := {each.beta for each in estimators}) == 1 and (beta := betas.pop()):
         parts.append(f"measured against β = {beta:g}")
-    if len(bonuses := {each.entropy_bonus for each in comparison.estimators}) == 1 and (
-        bonus := bonuses.pop()
-    ):
+    if len(bonuses := {each.entropy_bonus for each in estimators}) == 1 and (bonus := bonuses.pop()):
         parts.append(f"entropy bonus {bonus:g}")
-    if isinstance(network := comparison.policies.current, NetworkPolicy):
-        return f"{', '.join(parts)}. Gradients are in {network.about}"
-    return ", ".join(parts)
+    about = comparison.policies.current.about
+    return ", ".join(parts) + (f". Gradients are in {about}" if about else "")
 
 
 def _shown(values: Mapping[str, Any], name: str, digits: int = 3) -> str:
     return figure(values.get(name), (values.get("stderr") or {}).get(name), digits)
 
 
-def noise(values: Mapping[str, Any]) -> tuple[float | None, float | None]:
-    """variance/scale², and an upper bound on its standard error if it was sampled."""
-    scale, variance, errors = values["scale"], values["variance"], values.get("stderr")
+def _noise(values: Mapping[str, Any]) -> str:
+    """variance/scale², with an upper bound on its standard error if it was sampled."""
+    scale, variance, errors = values["scale"], values["variance"], values.get("stderr") or {}
     if not scale or variance is None or abs(scale) < 1e-150:
-        return None, None
-    error = errors and (errors["variance"] + 2 * variance * errors.get("scale", 0) / abs(scale)) / scale**2
-    return variance / scale**2, error or None
-
-
-def _in(precision: str | None) -> str:
-    return "" if precision in (None, "float64") else f" in {precision}"
+        return figure(None)
+    error = (errors.get("variance") or 0.0) + 2 * variance * (errors.get("scale") or 0.0) / abs(scale)
+    return figure(variance / scale**2, error / scale**2 or None)
 
 
 def _rollouts(values: Mapping[str, Any]) -> str:
     count = values.get("rollouts")
-    return (
-        f"{count:,.0f}"
-        if count is not None and count.is_integer() and count < 1e9
-        else _shown(values, "rollouts")
+    return f"{count:,.0f}" if count and count.is_integer() and count < 1e9 else _shown(values, "rollouts")
+
+
+def _how(values: Mapping[str, Any]) -> str:
+    how = "exact" if values.get("exact") else "exact mean" if values.get("exact_mean") else "sampled"
+    return how if values.get("precision", "float64") == "float64" else f"{how} in {values['precision']}"
+
+
+def _labels(cells: Sequence[Cell]) -> dict[str, Callable[[Row], str]]:
+    """The columns that tell one estimator's cells apart."""
+    columns: dict[str, Callable[[Row], str]] = {}
+    if len({cell.overall.group_size for cell in cells}) > 1:
+        columns["G"] = lambda row: str(row.group_size)
+    if len({cell.overall.staleness for cell in cells}) > 1:
+        columns["staleness"] = lambda row: str(row.staleness)
+    return columns
+
+
+def _summary(cells: Sequence[Cell]) -> Table:
+    """One line per cell, and others for `samples` and for a network's table."""
+    rows, first, labels = [cell.overall for cell in cells], cells[0].prompts, _labels(cells)
+    by_reward = sorted(range(len(first)), key=lambda prompt: first[prompt].pass_rate)
+    prompts = sorted(by_reward) if len(first) <= MAX_PROMPT_COLUMNS else [by_reward[0], by_reward[-1]]
+    if "staleness" in labels:
+        # Each staleness has rewards of its own, which one heading could not give.
+        prompts, labels["KL"] = [], lambda row: figure(row.staleness_kl, digits=2)
+    columns: dict[str, Callable[[Sequence[Mapping[str, Any]]], str]] = {
+        "scale": lambda view: _shown(view[-1], "scale"),
+        "cosine": lambda view: _shown(view[-1], "cosine", 4),
+        "variance\n/scale²": lambda view: _noise(view[-1]),
+        "useful\nSNR": lambda view: _shown(view[-1], "useful_snr"),
+    }
+    for x in prompts:
+        title = f"prompt {x}\nr={figure(first[x].pass_rate, digits=2)}"
+        columns[title] = lambda view, x=x: _shown(view[x], "useful_snr")  # type: ignore[misc]
+    if any(row.headroom for row in rows):
+        columns["headroom"] = lambda view: _shown(view[-1], "headroom")
+    if rows[0].draw:
+        columns["gain over\nindependent"] = lambda view: _shown(view[-1], "draw_gain")
+    if len({(row.group_size, row.rollouts) for row in rows}) > len({row.group_size for row in rows}):
+        columns["rollouts"] = lambda view: _rollouts(view[-1])
+        # Between group sizes this would mislead, since it leaves out the variance between prompts.
+        if "G" not in labels:
+            columns["useful SNR\nper rollout"] = lambda view: _shown(view[-1], "useful_snr_per_rollout")
+    if any(row.clipped is not None for row in rows):
+        columns["clipped"] = lambda view: f"{view[-1]['clipped']:.2%}" if "clipped" in view[-1] else "-"
+    columns["how"] = lambda view: _how(view[-1])
+    lines = [
+        [name, *(label(cell.overall) for label in labels.values()), *(of(view) for of in columns.values())]
+        for cell in cells
+        for name, view in _views(cell)
+    ]
+    return Table(["estimator", *labels, *columns], lines, (0, len(labels) + len(columns)))
+
+
+def _views(cell: Cell) -> Iterator[tuple[str, list[Mapping[str, Any]]]]:
+    """The cell's own figures for each prompt and for all, then those that are set beside them."""
+    yield cell.overall.estimator, [row.to_dict() for row in cell.rows]
+    if sampled := cell.overall.sampled:
+        yield f"  {sampled['samples']:,} draws", [row.sampled or {} for row in cell.rows]
+    if cell.overall.table:
+        yield AS_A_TABLE, [row.table or {} for row in cell.rows]
+
+
+def _details(comparison: Comparison) -> Table:
+    """One line per row, with every figure that applies to some."""
+    labels = {"G": lambda row: str(row.group_size), **_labels(comparison.cells)}
+    views = [(row, row.estimator, row.to_dict()) for row in comparison.rows]
+    views = [each for row, *own in views for each in [(row, *own), (row, AS_A_TABLE, row.table)] if each[2]]
+    optional = (name for name in _OPTIONAL if any(own.get(name) is not None for *_, own in views))
+    names = [*HEADLINE, *COST, *optional]
+    reward = (
+        "pass\nrate" if verdicts.pays_0_or_1(comparison.task.unshifted or comparison.task) else "mean\nreward"
     )
-
-
-def _headline(values: Mapping[str, Any]) -> list[str]:
-    return [_shown(values, "scale"), _shown(values, "cosine", 4), figure(*noise(values))]
-
-
-def summary(comparison: Comparison) -> Table:
-    """One line per estimator and group size, and others for `--samples` and for a network's table."""
-    every = verdicts.cells(comparison)
-    by_rate = sorted(range(comparison.task.n_prompts), key=lambda prompt: every[0].prompts[prompt].pass_rate)
-    prompts = sorted(by_rate) if len(by_rate) <= MAX_PROMPT_COLUMNS else [by_rate[0], by_rate[-1]]
-    sized = len({cell.overall.group_size for cell in every}) > 1
-    clips = any(cell.overall.clipped is not None for cell in every)
-    header = ["estimator", *["G"] * sized, "scale", "cosine", "variance\n/scale²", "useful\nSNR"]
-    header += [f"prompt {x}\nr={figure(every[0].prompts[x].pass_rate, digits=2)}" for x in prompts]
-    costs = len({cell.overall.rollouts for cell in every}) > 1
-    header += [*["rollouts", "useful SNR\nper rollout"] * costs, *["clipped"] * clips, "how"]
-    lines = []
-    for cell in every:
-        rows = [cell.overall, *(cell.prompts[x] for x in prompts)]
-        views = [
-            (
-                cell.overall.estimator,
-                [row.to_dict() for row in rows],
-                ("exact" if cell.overall.exact else "exact mean" if cell.overall.exact_mean else "sampled")
-                + _in(cell.overall.precision),
-            )
+    lines = [
+        [
+            name,
+            *(label(row) for label in labels.values()),
+            str(row.prompt),
+            figure(row.pass_rate, digits=4),
+            *(_rollouts(own) if key == "rollouts" else _shown(own, key, 4) for key in names),
+            own["route"],
         ]
-        if cell.overall.sampled:
-            views.append(
-                (
-                    f"  {cell.overall.sampled['samples']:,} draws",
-                    [dict(row.sampled or {}) for row in rows],
-                    "sampled",
-                )
-            )
-        if table := cell.overall.table:
-            how = "exact" if table["exact"] else "sampled"
-            views.append((BESIDE, [dict(row.table or {}) for row in rows], how))
-        for name, values, how in views:
-            share = values[0].get("clipped")
-            lines.append(
-                [
-                    name,
-                    *[str(cell.overall.group_size)] * sized,
-                    *_headline(values[0]),
-                    *(_shown(each, "useful_snr") for each in values),
-                    *[_rollouts(values[0]), _shown(values[0], "useful_snr_per_rollout")] * costs,
-                    *["-" if share is None else f"{share:.2%}"] * clips,
-                    how,
-                ]
-            )
+        for row, name, own in views
+    ]
+    header = [
+        "estimator",
+        *labels,
+        "prompt",
+        reward,
+        *(name.replace("_", "\n").replace("snr", "SNR") for name in names),
+        "route",
+    ]
     return Table(header, lines, (0, len(header) - 1))
 
 
-def details(comparison: Comparison) -> Table:
-    """One line per row, with every figure that applies to some."""
-    rows: list[dict[str, Any]] = []
-    for row in (each.to_dict() for each in comparison.rows):
-        shared = {name: row[name] for name in ("group_size", "prompt", "pass_rate")}
-        rows += [row, {"estimator": BESIDE, **shared, **row["table"]}] if "table" in row else [row]
-    optional = ("relative_weight", "length_drift_right", "length_drift_wrong", "clipped", "kept", "transfer")
-    names = ["pass_rate", *HEADLINE, *COST, *(name for name in optional if any(name in row for row in rows))]
+def _group_sizes(comparison: Comparison) -> Iterator[Block]:
+    sizes = list(dict.fromkeys(cell.overall.group_size for cell in comparison.cells))
+    if len(sizes) == 1:
+        return
+    budget, lines = max(STEP_ROLLOUTS, *sizes), dict[str, dict[int, str]]()
+    for cell in comparison.cells:
+        row = cell.overall
+        name = verdicts.subject(
+            cell, [each for each in comparison.cells if each.overall.group_size == row.group_size]
+        )
+        value = None if row.efficiency is None else budget * row.efficiency
+        lines.setdefault(name, {})[row.group_size] = figure(value, budget * row.error("efficiency") or None)
+    yield Heading("More prompts, or more rollouts for each?")
+    yield Paragraph(
+        f"The useful SNR of a step of {budget:,} rollouts, whose prompts are drawn at random. A larger "
+        "group is quieter, but leaves room for fewer prompts, and prompts differ in their gradients."
+    )
+    yield Table(
+        ["estimator", *(f"G = {size}" for size in sizes)],
+        [[name, *(own.get(size, "-") for size in sizes)] for name, own in lines.items()],
+    )
+    if said := verdicts.best_sizes(comparison):
+        yield Paragraph(" ".join([*said, "This holds for one step at this policy, not for a whole run."]))
+
+
+def _transfer(comparison: Comparison) -> Iterator[Block]:
+    task, labels = comparison.task, _labels(comparison.cells)
+    if not comparison.policies.current.shares_prompts or task.n_prompts == 1:
+        return
+    prompts = [
+        f"prompt {x}" + "\nheld out" * int(weight == 0) for x, weight in enumerate(task.prompt_weights)
+    ]
     lines = [
         [
-            row["estimator"],
-            str(row["group_size"]),
-            str(row["prompt"]),
-            *(_shown(row, name, 4) for name in names),
-            row["route"],
+            cell.overall.estimator,
+            *(label(cell.overall) for label in labels.values()),
+            *(_shown(row.to_dict(), "transfer") for row in cell.prompts),
         ]
-        for row in rows
+        for cell in comparison.cells
     ]
-    return Table(
-        ["estimator", "G", "prompt", *(name.replace("_", "\n") for name in names), "route"],
-        lines,
-        (0, len(names) + 3),
+    yield Heading("Transfer between prompts")
+    yield Paragraph(
+        "How fast each prompt's objective rises along the expected update of all training prompts."
     )
+    yield Table(["transfer to", *labels, *prompts], lines)
 
 
-def positions(rows: Sequence[Row]) -> Table:
-    """Each figure by position, or by turn on a task with turns; summed into a few spans on a long task."""
-    unit = "turn" if all(row.turns for row in rows) else "token"
-    views = [(row.turns if unit == "turn" else row.positions) or {} for row in rows]
-    length = len(views[0]["signal"])
+def _by_position(cells: Sequence[Cell]) -> Iterator[Block]:
+    placed = {verdicts.subject(cell, cells): cell.overall for cell in cells if cell.overall.positions}
+    if not placed:
+        return
+    by_turn = all(row.turns for row in placed.values())
+    yield Heading("By turn" if by_turn else "By token position")
+    yield Paragraph(
+        "The variance is the sum of choice (which state is reached and which token is chosen there), "
+        + "environment (the replies that the episode gets), " * by_turn
+        + "follow (all that is still random after the token) and coupling (between a group's responses). "
+        "A critic can remove follow; only a baseline changes choice."
+    )
+    yield _positions(
+        {name: (row.turns if by_turn else row.positions) or {} for name, row in placed.items()}, by_turn
+    )
+    yield Chart(lambda: _figures().position_figure(placed), "Signal and variance along the response")
+
+
+def _positions(views: Mapping[str, Mapping[str, Sequence[float]]], by_turn: bool) -> Table:
+    """Each figure by position or by turn, summed into a few spans on a long task."""
+    length, unit = len(next(iter(views.values()))["signal"]), "turn" if by_turn else "token"
     spans = np.array_split(np.arange(length), min(length, MAX_POSITION_COLUMNS))
     header = [
         f"{unit} {span[0] + 1}" if len(span) == 1 else f"{span[0] + 1}-{span[-1] + 1}" for span in spans
     ]
     lines = []
-    for row, view in zip(rows, views, strict=True):
+    for subject, view in views.items():
         for index, (name, values) in enumerate(view.items()):
             sums = [np.sum(values[span[0] : span[-1] + 1]) for span in spans] + [np.sum(values)]
-            subject = ["", ""] if index else [row.estimator, str(row.group_size)]
-            lines.append([*subject, name, *(figure(each if np.isfinite(each) else None) for each in sums)])
-    return Table(["estimator", "G", "figure", *header, "total"], lines, (0, 2))
-
-
-def _by_position(comparison: Comparison) -> list[Row]:
-    return [row for row in comparison.rows if row.prompt == "all" and row.positions]
-
-
-def _transfer(comparison: Comparison) -> Table | None:
-    """Under shared parameters: how the update of all training prompts moves each prompt's objective."""
-    if not comparison.policies.current.shares_prompts or comparison.task.n_prompts == 1:
-        return None
-    held = comparison.task.prompt_weights == 0
-    header = ["transfer to", "G", *(f"prompt {x}" + "\nheld out" * int(out) for x, out in enumerate(held))]
-    lines = [
-        [
-            cell.overall.estimator,
-            str(cell.overall.group_size),
-            *(_shown(row.to_dict(), "transfer") for row in cell.prompts),
-        ]
-        for cell in verdicts.cells(comparison)
-    ]
-    return Table(header, lines)
-
-
-def as_json(comparison: Comparison) -> str:
-    return to_json(rows=[row.to_dict() for row in comparison.rows])
-
-
-def flat_rows(comparison: Comparison) -> list[dict[str, Any]]:
-    return [
-        {key: value for key, value in row.to_dict().items() if key not in ("positions", "turns")}
-        for row in comparison.rows
-    ]
-
-
-def _tables(comparison: Comparison, per_prompt: bool = False) -> list[Table]:
-    placed = _by_position(comparison)
-    first = details(comparison) if per_prompt else summary(comparison)
-    return [each for each in (first, _transfer(comparison), placed and positions(placed)) if each]
-
-
-def summarised(comparison: Comparison) -> Summary:
-    said = [f"{subject}: {sentence}" for subject, sentence in verdicts.sentences(comparison)]
-    return Summary(
-        heading(comparison), _tables(comparison), [*said, *verdicts.notes(comparison)], KEY + COLUMNS
-    )
-
-
-def print_comparison(comparison: Comparison, *, per_prompt: bool = False) -> None:
-    say(heading(comparison), "bold")
-    for table in _tables(comparison, per_prompt):
-        say()
-        show(table)
-    say()
-    say(KEY if per_prompt else KEY + COLUMNS, "dim")
-    say()
-    for subject, sentence in verdicts.sentences(comparison):
-        say(f"{subject}: {sentence}")
-    if notes := verdicts.notes(comparison):
-        say()
-        bullets(notes)
-
-
-def write_comparison(comparison: Comparison, folder: Path) -> list[Path]:
-    """compare.html, .png, .csv and .json."""
-    from rl4llm.analyses.comparison_figure import comparison_figure, position_figure
-    from rl4llm.plumbing.disk import write_text
-    from rl4llm.report import style
-    from rl4llm.report.page import write_page
-
-    drawn, placed = comparison_figure(comparison), _by_position(comparison)
-    page = write_page(
-        folder / "compare.html",
-        "compare.html",
-        title="What each estimator optimises, and how noisily",
-        heading=heading(comparison),
-        key=KEY,
-        svg=style.inline_svg(drawn),
-        summary=summary(comparison),
-        sentences=verdicts.sentences(comparison),
-        notes=verdicts.notes(comparison),
-        transfer=_transfer(comparison),
-        positions=placed and (style.inline_svg(position_figure(placed)), positions(placed)),
-        by_turn=all(row.turns for row in placed),
-        details=details(comparison),
-    )
-    return [
-        page,
-        style.save(drawn, folder / "compare.png"),
-        write_csv(folder / "compare.csv", flat_rows(comparison)),
-        write_text(folder / "compare.json", as_json(comparison) + "\n"),
-    ]
+            lines.append(
+                [
+                    "" if index else subject,
+                    name,
+                    *(figure(each if np.isfinite(each) else None) for each in sums),
+                ]
+            )
+    return Table(["estimator", "figure", *header, "total"], lines, (0, 1))

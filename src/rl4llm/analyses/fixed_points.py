@@ -1,5 +1,6 @@
 """`fixed_point`: where an estimator's expected update comes to rest, and how far that is from π*."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -7,17 +8,22 @@ from typing import Any
 import numpy as np
 
 from rl4llm import metrics
+from rl4llm.analyses.fixed_points_report import fixed_points_document
 from rl4llm.analyses.solver import Problem, Rest, polish, pull, solve
+from rl4llm.analyses.verdicts import names
 from rl4llm.core.arrays import Array
-from rl4llm.core.network import NetworkPolicy
 from rl4llm.core.optimum import SMALLEST_BETA, optimal_policy
-from rl4llm.core.policy import Policy
+from rl4llm.core.policy import Policies, Policy
 from rl4llm.core.task import Task
 from rl4llm.errors import UsageError
 from rl4llm.estimators import resolver
+from rl4llm.estimators.bound import BoundEstimator
 from rl4llm.estimators.resolver import PIECES, EstimatorLike
+from rl4llm.exact.group.weighing import try_declarations
 from rl4llm.exact.results import NoRoute
 from rl4llm.options import takes_options
+from rl4llm.report.document import Document
+from rl4llm.report.result import Result
 from rl4llm.tasks.catalogue import make_task
 
 _LOG_BETAS = (np.log(SMALLEST_BETA) + 1e-9, np.log(1e9))
@@ -27,7 +33,32 @@ _APART = 1e-7
 
 @dataclass(frozen=True)
 class FixedPoint:
-    """One estimator on one prompt, or the mean over "all". docs/fixed-points.md defines each figure."""
+    """Where one estimator's expected update stops, on one prompt or as the mean over "all".
+
+    π* is the policy that maximises E[r] − β·KL(π‖π_ref). On the boundary, or if the solver fails, the figures
+    are those of where it stopped. They are None if the update could not be followed.
+
+    Attributes:
+        estimator: its name.
+        prompt: a number from 0, or "all".
+        group_size: G.
+        kl: the kind of its KL term, or None.
+        beta: that term's weight, and π*'s.
+        reward: E[r] at rest.
+        kl_to_ref: KL(π‖π_ref), in nats.
+        kl_to_optimal: KL(π‖π*), in nats. None at β = 0.
+        residual: the largest spread of expected token weights within a state. It is not weighted by
+            probability, since a policy that has merely collapsed also has a tiny gradient.
+        converged: the residual is below 1e-9 of the weights' size, or 1e-5 for code in float32.
+        boundary: nothing holds the policy back (β = 0, k1-loss, k3-reward), so it rules tokens out and has no
+            finite limit.
+        nearest_beta: the β whose π* is nearest.
+        kl_to_nearest: the KL to that π*. If it is 0, the estimator only rescales β.
+        other_roots: other resting points that were found, each with its `reward` and KLs.
+        note: any caveat, in words.
+        groups_per_batch: the batch that the figures hold for, if they depend on it: a number, or infinity
+            ("inf" in JSON) for the limit of a large batch.
+    """
 
     estimator: str
     prompt: int | str
@@ -44,49 +75,54 @@ class FixedPoint:
     kl_to_nearest: float | None = None
     other_roots: tuple[Mapping[str, float | None], ...] = ()
     note: str | None = None
+    groups_per_batch: float | None = None
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        """The row of `--json`."""
+        return asdict(self) | ({"groups_per_batch": "inf"} if self.groups_per_batch == math.inf else {})
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class FixedPoints:
-    """The rows, and the policy at which each estimator stopped (absent where it could not be followed)."""
+class FixedPoints(Result):
+    """What `fixed_point` returns. Its JSON is `{"format": 1, "rows": [...]}`.
+
+    Attributes:
+        rows: a `FixedPoint` for each estimator and prompt.
+        task: what they were trained on.
+        policies: where each estimator stopped, by name. One that could not be followed is absent.
+    """
 
     rows: tuple[FixedPoint, ...]
     task: Task
     policies: Mapping[str, Policy]
+    notes: tuple[str, ...] = ()
+
+    stem = "fixed-point"
 
     def row(self, estimator: str, prompt: int | str = "all") -> FixedPoint:
+        """One row.
+
+        Args:
+            estimator: its name, as it was given.
+            prompt: a number from 0, or "all".
+        """
         for row in self.rows:
             if (row.estimator, row.prompt) == (estimator, prompt):
                 return row
         raise UsageError(f"there is no fixed point of {estimator!r} on prompt {prompt!r} here")
 
-    def __repr__(self) -> str:
-        from rl4llm.analyses.fixed_points_report import summarised
+    def document(self) -> Document:
+        return fixed_points_document(self)
 
-        return str(summarised(self))
-
-    def _repr_html_(self) -> str:
-        from rl4llm.analyses.fixed_points_report import summarised
-
-        return summarised(self).html()
-
-    def to_pandas(self) -> Any:
-        """The rows as a pandas.DataFrame, with the columns of the CSV file."""
-        from rl4llm.report.summary import data_frame
-
-        return data_frame(row.to_dict() for row in self.rows)
-
-    def figure(self) -> Any:
-        """A matplotlib figure of each resting point against the frontier of π*."""
-        from rl4llm.analyses.fixed_points_report import fixed_point_figure
-
-        return fixed_point_figure(self)
+    def to_dict(self) -> dict[str, Any]:
+        return {"rows": [row.to_dict() for row in self.rows]}
 
     def frontier(self, betas: Iterable[float] | None = None) -> tuple[Array, Array]:
-        """π*'s KL to the reference and reward, as means over prompts: at these β, or over a wide range."""
+        """π*'s KL to the reference and its reward, as means over prompts, each of shape (β,).
+
+        Args:
+            betas: the values of β; a wide range unless given.
+        """
         task = self.task
         betas = _reward_span(task) * np.geomspace(30, 0.02, 48) if betas is None else betas
         optima = (optimal_policy(task, max(beta, SMALLEST_BETA)) for beta in betas)
@@ -107,13 +143,32 @@ def fixed_point(
     settings: Mapping[str, Any] | None = None,
     **pieces: Any,
 ) -> FixedPoints:
-    """The limit of each estimator's expected update from the reference, with any other roots that are found.
+    """Where each estimator's exact expected update from the reference stops, and how far that is from π*.
 
-    Unless `kl` or `beta` is given, an estimator keeps its own KL term, and one without gets k1-reward at
-    β = 0.5. A torch loss gets none, and is measured against that β.
+    Every flag of `rl4llm fixed-point` is a keyword here. The solver moves each state's logits so as to level
+    its tokens' expected weights, then finishes with Newton's method: at most 2,200 steps and 1,200
+    evaluations. It cannot see a KL term inside users' code, so it measures how hard that code pushes back
+    with the reward at 0.
+
+    An update that depends on the pass rate, as GRPO's does, can have several roots. The solver then takes
+    small steps so as not to jump over the first. It searches again from a policy that nearly always succeeds,
+    from one that nearly always fails, and between the roots, and can still miss some.
+
+    With k1 in the reward every response earns the same at π*, so π* is a root of any advantage of whole
+    responses that is 0 on ties. The solver stops on coming within 1e-5 nats of it, and looks for no other;
+    where the way has no exact route, it reports π* with a note. Other estimators without an exact route, or
+    whose code is forecast to take over 5 seconds a step, get null figures and a note. A network is refused.
 
     Args:
-        estimators: as `compare` takes them.
+        estimators: one or several, as `compare` takes them.
+        task: a name from `rl4llm list`, "file.py:name", or a `Task`.
+        kl: a KL term from `rl4llm list`, or None for none. By default an estimator keeps its own, and one
+            without gets k1-reward. A torch loss gets none.
+        beta: the weight of the KL term, and of π*'s; 0.5 unless the estimator has its own.
+        settings: options for the estimators or functions that have them, as `--set` passes.
+
+    Returns:
+        The rows, which print as a table with sentences, and the policies at rest.
     """
     specs = resolver.as_list(estimators)
     if not specs:
@@ -122,18 +177,27 @@ def fixed_point(
     chosen = resolver.estimators(specs, settings, pieces, with_kl=True)
     for estimator in chosen:
         estimator.check_group(group_size)
-    task, rows, policies = make_task(task), [], {}
-    if isinstance(task.reference, NetworkPolicy):
+    task, rows, policies, notes = make_task(task), [], {}, []
+    if task.reference.about:
         raise UsageError(
             "a resting point cannot be solved for in a network: follow the mean update with "
             "`rl4llm train --expected --network transformer`"
         )
-    for estimator in chosen:
-        blank = FixedPoint(
-            estimator.name, "all", group_size, estimator.kl.kind if estimator.kl else None, estimator.beta
+    if controlled := [each.name for each in chosen if each.control is not None]:
+        notes.append(
+            f"A control changes only the noise, so {names(controlled)} would end here without it too."
         )
+    for estimator in (each.for_expected_update() for each in chosen):
+        kind = estimator.kl.kind if estimator.kl else None
+        blank = FixedPoint(
+            estimator.name, "all", group_size, kind, estimator.beta, groups_per_batch=estimator.batch
+        )
+        notes += filter(None, [estimator.batch_note])
         try:
             rest, others, note = _roots(Problem(task, estimator, group_size))
+            with np.errstate(all="ignore"):
+                at_rest = Policies.fresh(rest.policy, task.reference)
+                try_declarations(BoundEstimator(estimator, task, at_rest), group_size)
         except NoRoute as reason:
             note = f"its expected update has no exact route, since {reason}: follow it with `rl4llm train`"
             if estimator.reward_kl:
@@ -142,7 +206,7 @@ def fixed_point(
             continue
         rows += _rows(task, blank, rest, others, note)
         policies[estimator.name] = rest.policy
-    return FixedPoints(tuple(rows), task, policies)
+    return FixedPoints(tuple(rows), task, policies, tuple(notes))
 
 
 def _roots(problem: Problem) -> tuple[Rest, list[Rest], str | None]:
@@ -275,7 +339,7 @@ def _note(row: FixedPoint, several: bool, caveat: str | None, hidden: bool) -> s
 
 def _nearest_beta(task: Task, policy: Policy, weights: Array) -> float | None:
     """The β that minimises KL(policy‖π*): the one whose π* earns the same reward; 0 for the limit."""
-    from scipy.optimize import brentq
+    from scipy.optimize import brentq  # SciPy is slow to import.
 
     best = task.outcomes.max()
     # Measured from the best reward, a shortfall of 1e-30 is still seen.

@@ -1,22 +1,47 @@
-"""Fixed points as a table, sentences, a figure and the files of `--out`."""
+"""Fixed points as a document: a table, sentences and a figure."""
 
-from pathlib import Path
+from __future__ import annotations
+
 from typing import TYPE_CHECKING
 
 from rl4llm.analyses.comparison_report import describe
-from rl4llm.analyses.fixed_points import FixedPoint, FixedPoints
-from rl4llm.report.data import to_json, write_csv
-from rl4llm.report.summary import Summary
-from rl4llm.report.terminal import Table, figure
+from rl4llm.analyses.verdicts import batches
+from rl4llm.report.document import Bullets, Chart, Document, Paragraph, Table, figure
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+    from rl4llm.analyses.fixed_points import FixedPoint, FixedPoints
+
 # A distance below this many nats is the solver's rounding.
 SAME = 1e-10
+KEY = (
+    "π* is the policy that maximises the reward less β times the KL to the reference. KLs are in nats. The "
+    "nearest β is the one whose π* is closest to where training ends. The residual is what is left of the "
+    "update there."
+)
 
 
-def heading(found: FixedPoints) -> str:
+def fixed_points_document(found: FixedPoints) -> Document:
+    overall = [row for row in found.rows if row.prompt == "all"]
+    notes = [*batches((row.estimator, row.groups_per_batch) for row in overall), *found.notes]
+    return Document(
+        "Where training with each estimator ends",
+        [
+            Paragraph(_heading(found)),
+            _table(found),
+            Paragraph(KEY, "quiet"),
+            *(Paragraph(f"{row.estimator}: {_sentence(row, found)}") for row in overall),
+            Bullets(notes),
+            Chart(
+                lambda: _figure(found),
+                "Reward against KL to the reference where each ends, beside those of π*",
+            ),
+        ],
+    )
+
+
+def _heading(found: FixedPoints) -> str:
     terms = dict.fromkeys(
         f"{row.kl} with β = {row.beta:g}"
         if row.kl
@@ -32,7 +57,7 @@ def _nats(value: float | None) -> str:
     return figure(0.0 if value is not None and value < SAME else value, digits=4)
 
 
-def table(found: FixedPoints) -> Table:
+def _table(found: FixedPoints) -> Table:
     lines = []
     for row in found.rows:
         state = "converged" if row.converged else "boundary" if row.boundary else "failed"
@@ -68,12 +93,8 @@ def table(found: FixedPoints) -> Table:
     return Table(header, lines, (0, 8))
 
 
-def sentences(found: FixedPoints) -> list[tuple[str, str]]:
-    return [
-        (row.estimator, "; ".join(filter(None, [_verdict(row, found), row.note])) + ".")
-        for row in found.rows
-        if row.prompt == "all"
-    ]
+def _sentence(row: FixedPoint, found: FixedPoints) -> str:
+    return "; ".join(filter(None, [_verdict(row, found), row.note])) + "."
 
 
 def _verdict(row: FixedPoint, found: FixedPoints) -> str | None:
@@ -96,30 +117,18 @@ def _verdict(row: FixedPoint, found: FixedPoints) -> str | None:
     if row.kl_to_nearest is None:
         return distance
     return (
-        f"{distance}, and no rescaling of β explains it: the nearest, β = {figure(row.nearest_beta)}, "
-        f"leaves {figure(row.kl_to_nearest, digits=2)} nats"
+        f"{distance}, and no rescaling of β explains it: the closest π*, at β = {figure(row.nearest_beta)}, "
+        f"is still {figure(row.kl_to_nearest, digits=2)} nats away"
     )
 
 
-def as_json(found: FixedPoints) -> str:
-    return to_json(rows=[row.to_dict() for row in found.rows])
-
-
-def summarised(found: FixedPoints) -> Summary:
-    return Summary(heading(found), [table(found)], [f"{name}: {said}" for name, said in sentences(found)])
-
-
-def print_fixed_points(found: FixedPoints) -> None:
-    summarised(found).show()
-
-
-def fixed_point_figure(found: FixedPoints) -> "Figure":
+def _figure(found: FixedPoints) -> Figure:
     """Each resting point against the frontier of π*, as means over prompts."""
-    from rl4llm.report import style
+    from rl4llm.report import style  # Matplotlib is slow to import.
 
     overall = [row for row in found.rows if row.prompt == "all" and row.reward is not None]
     looks = style.looks(row.estimator for row in overall)
-    with style.canvas(size=(7, 4.6)) as (drawn, axis):
+    with style.canvas(size=(7, 4.2)) as (drawn, axis):
         axis.plot(*found.frontier(), color="#000000", linewidth=1, label="π* as β falls")
         for beta in {row.beta for row in overall if row.kl_to_optimal is not None}:
             axis.plot(
@@ -140,29 +149,5 @@ def fixed_point_figure(found: FixedPoints) -> "Figure":
             ylabel="expected reward",
             title="Where each update comes to rest",
         )
-        drawn.legend(loc="outside lower center", ncols=2)
+        style.legend_below(drawn)
     return drawn
-
-
-def write_fixed_points(found: FixedPoints, folder: Path) -> list[Path]:
-    """fixed-point.html, .png, .csv and .json."""
-    from rl4llm.plumbing.disk import write_text
-    from rl4llm.report import style
-    from rl4llm.report.page import write_page
-
-    drawn = fixed_point_figure(found)
-    page = write_page(
-        folder / "fixed-point.html",
-        "fixed-point.html",
-        title="Where each estimator comes to rest",
-        heading=heading(found),
-        svg=style.inline_svg(drawn),
-        sentences=sentences(found),
-        rows=table(found),
-    )
-    return [
-        page,
-        style.save(drawn, folder / "fixed-point.png"),
-        write_csv(folder / "fixed-point.csv", [row.to_dict() for row in found.rows]),
-        write_text(folder / "fixed-point.json", as_json(found) + "\n"),
-    ]

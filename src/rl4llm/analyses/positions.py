@@ -55,7 +55,18 @@ def by_position(
 ) -> Positions:
     """An estimator's signal and variance at each token position, or in each of the `turns`.
 
-    Exact, or an error that says why not.
+    It is exact, or raises an error that says why it cannot be.
+
+    Args:
+        task: the task.
+        estimator: anything that `rl4llm.estimator` takes.
+        group_size: the responses per prompt.
+        at: a policy, its logits of shape (prompt, state, token), or what `stale_policies` gives. The
+            reference unless given.
+        turns: sum the positions of each turn.
+
+    Returns:
+        Arrays of shape (prompt, position), or (prompt, turn).
     """
     setting = setting_at(task, at)
     return _summed(_by_row(setting, find_estimator(estimator), group_size)[0], setting, turns)

@@ -2,25 +2,93 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
 from typing import Any
 
-from rl4llm.analyses.beside import as_table
-from rl4llm.analyses.positions import views
-from rl4llm.core.arrays import Array
-from rl4llm.core.network import NetworkPolicy
+import numpy as np
+
+from rl4llm import metrics
+from rl4llm.core.arrays import Array, dots
+from rl4llm.core.draws import INDEPENDENT
+from rl4llm.core.policy import Policy
 from rl4llm.estimators.estimator import Estimator
 from rl4llm.exact.engine import measure
 from rl4llm.exact.figures import COST, HEADLINE, Figures, figures
 from rl4llm.exact.response.base import TaskPolicies
+from rl4llm.exact.results import Estimate, Moments, written_out
 from rl4llm.exact.truth import Truth
+from rl4llm.exact.twin import headroom
+
+# The keys that are null, not left out, where they have no value.
+_ALWAYS = (*HEADLINE, *COST, "efficiency", "headroom")
 
 
 @dataclass(frozen=True)
 class Row:
-    """One estimator on one prompt, or on "all", at one group size. docs/compare.md defines each figure.
+    """One estimator on one prompt, or on "all", at one group size and staleness.
 
-    A figure is None where it is undefined, with a `reason`, or where it does not apply.
+    ĝ is the estimator's gradient from one group of G responses. The true gradient g is that of E[r], less
+    β·KL(π‖π_ref) and plus the entropy bonus if there are any. Both are taken in the policy's parameters. The
+    "all" row is for the mean of one group per prompt, weighted by how often each prompt is trained on.
+
+    A figure is None where it is undefined, with a `reason`. A key that does not apply is None here, and is
+    left out of the JSON.
+
+    Attributes:
+        estimator: its name.
+        prompt: a number from 0, or "all".
+        group_size: G.
+        pass_rate: E[r], before any reward offset or scale. It is a pass rate only if rewards are 0 or 1.
+        scale: ⟨E ĝ, g⟩/‖g‖², which is 1 for an unbiased estimator.
+        cosine: between E ĝ and g. Below 1, the estimator pulls somewhere else. One that only reweights
+            prompts has 1 on each prompt and less on "all".
+        variance: the trace of ĝ's covariance. Tables show variance/scale², which rescaling leaves alone.
+        snr: ‖E ĝ‖²/variance. It counts bias as signal, so do not rank by it.
+        useful_snr: sign(cosine)·cosine²·snr: the signal along g over the noise.
+        exact: whether the figures are finite sums. If not, they are sampled.
+        route: the method that gave them.
+        stderr: for a sampled row, the standard error of each figure, by a jackknife over up to 32 blocks.
+        samples: for a sampled row, the groups drawn per prompt.
+        why_sampled: why no exact method applied.
+        exact_if: a change of flags that was tried and makes the row exact, or None if none was found.
+        exact_mean: true if only the variance is sampled.
+        reason: why a figure is None: a zero gradient, a value that float64 cannot hold or that is lost to
+            rounding, or too few samples.
+        groups_per_batch: the batch that the figures hold for, if they depend on it: a number, or infinity
+            ("inf" in JSON) for the limit of a large batch. The other groups' prompts are drawn independently
+            by frequency, and figures stay per group.
+        relative_weight: the prompt's scale over the mean scale of the other prompts.
+        length_drift_right: how fast the mean length of right answers moves along E ĝ/scale, less how fast it
+            moves along g. For rewards of 0 or 1 on a task with an end token.
+        length_drift_wrong: the same for wrong answers.
+        clipped: the share of tokens on which a bound of the ratio rule is in force.
+        kept: the share of groups that dynamic sampling keeps. The other figures are per kept group.
+        transfer: where prompts share parameters, how fast this prompt's objective rises under the update of
+            all training prompts.
+        precision: that of a model or of a torch loss, if not float64.
+        parameters: the number of a network's parameters that gradients are taken in.
+        fit_kl: how far a fitted network is from the task's reference, in nats.
+        table: for a network, the figures of a table of softmaxes with the same distribution.
+        sampled: with `samples`, the first five figures measured from that many drawn groups, with their
+            `stderr` and `reason`.
+        positions: with `by_position`, lists by token position, as `rl4llm.by_position` defines them.
+        rollouts: the responses generated for ĝ, with ReMax's greedy one and those that dynamic sampling
+            throws away. A baseline that is given exactly costs nothing.
+        useful_snr_per_rollout: what estimators of one group size are ranked by.
+        rounding: a bound on the relative rounding error of the exact figures.
+        turns: as `positions`, by turn.
+        efficiency: the useful SNR per rollout of a step whose prompts are drawn at random, so that a step of
+            N rollouts has N times this. Group sizes are ranked by it. On one prompt it is
+            `useful_snr_per_rollout`.
+        between_prompts: on "all", the variance of E ĝ from one prompt to another, which `efficiency` counts.
+        headroom: the variance over that of the estimator's quietest twin, which has the same mean and
+            subtracts the best baseline that can be read from the other responses' rewards.
+        headroom_reason: why `headroom` is None.
+        staleness: how many updates old the samples are.
+        staleness_kl: KL(π_old‖π) of a whole response, in nats: how far those updates moved the policy.
+        draw: "stratified" or "lattice", if the responses of a group are not independent.
+        draw_gain: `useful_snr_per_rollout` over that of the same estimator with independent responses.
     """
 
     estimator: str
@@ -37,6 +105,7 @@ class Row:
     stderr: Mapping[str, float | None] | None = None
     samples: int | None = None
     why_sampled: str | None = None
+    exact_if: str | None = None
     exact_mean: bool | None = None
     reason: str | None = None
     groups_per_batch: float | None = None
@@ -56,97 +125,217 @@ class Row:
     useful_snr_per_rollout: float | None = None
     rounding: float | None = None
     turns: Mapping[str, Sequence[float]] | None = None
+    efficiency: float | None = None
+    between_prompts: float | None = None
+    headroom: float | None = None
+    headroom_reason: str | None = None
+    staleness: int | None = None
+    staleness_kl: float | None = None
+    draw: str | None = None
+    draw_gain: float | None = None
+
+    def error(self, name: str) -> float:
+        """The standard error of the figure of this name; 0 if it is exact or missing."""
+        return (self.stderr or {}).get(name) or 0.0
 
     def to_dict(self) -> dict[str, Any]:
-        """The row of `--json`. Keys that do not apply are left out."""
+        """The row of `--json`."""
         row = {each.name: getattr(self, each.name) for each in fields(self)}
         if self.groups_per_batch == math.inf:
             row["groups_per_batch"] = "inf"
-        return {key: value for key, value in row.items() if value is not None or key in (*HEADLINE, *COST)}
+        return {key: value for key, value in row.items() if value is not None or key in _ALWAYS}
 
 
-def rows_of(
-    truth: Truth, estimator: Estimator, size: int, pass_rates: Array, samples: int | None, seed: int
-) -> list[Row]:
-    moments = measure(truth.setting, estimator, size, "auto", samples, seed)
-    found, check = figures(truth, moments, size), None
-    if samples is not None and moments.exact:
-        check = figures(truth, measure(truth.setting, estimator, size, "sampled", samples, seed), size)
-    rows = []
-    for index, prompt in enumerate([*range(len(pass_rates) - 1), "all"]):
-        beside = None
-        if check is not None:
-            beside = {
-                **_at(check.values, index, HEADLINE),
-                **_sampling(check, index, HEADLINE),
-                "samples": samples,
-            }
-        rows.append(
-            Row(
-                estimator.name,
-                prompt,
-                size,
-                float(pass_rates[index]),
-                exact=moments.exact,
-                route=moments.route,
-                samples=int(moments.draws.drawn.sum()) if moments.draws else None,
-                why_sampled=moments.why,
-                exact_mean=moments.exact_mean or None,
-                groups_per_batch=estimator.groups_per_batch if estimator.spans_batch else None,
-                sampled=beside,
-                precision=None if moments.precision == "float64" else moments.precision,
-                rounding=None if found.rounding is None else found.rounding.item(index),
-                **_at(found.values, index, found.values),
-                **_sampling(found, index, found.values),
+@dataclass(frozen=True, eq=False)
+class Cell:
+    """One estimator at one group size and staleness: a row for each prompt, then one for all."""
+
+    estimator: Estimator
+    rows: tuple[Row, ...]
+
+    @property
+    def prompts(self) -> tuple[Row, ...]:
+        return self.rows[:-1]
+
+    @property
+    def overall(self) -> Row:
+        return self.rows[-1]
+
+    def changed(self, changes: Iterable[Mapping[str, Any]]) -> "Cell":
+        """With these keys set in each row in turn."""
+        return replace(
+            self, rows=tuple(replace(row, **own) for row, own in zip(self.rows, changes, strict=True))
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Measurer:
+    """Measures estimators under one task and its policies, whose passes they share."""
+
+    setting: TaskPolicies
+    samples: int | None
+    seed: int
+    staleness: int | None = None
+    _truths: dict[tuple[float, float], Truth] = field(default_factory=dict, init=False, repr=False)
+
+    def cell(self, estimator: Estimator, size: int) -> Cell:
+        cell = self._plain(estimator, size)
+        if about := self.setting.policies.current.about:
+            same = ("estimator", "prompt", "group_size", "pass_rate", "groups_per_batch", "sampled")
+            cell = cell.changed(
+                {
+                    "parameters": about.parameters,
+                    "fit_kl": about.fit_kl,
+                    "precision": cell.overall.precision or about.precision,
+                    "table": {key: value for key, value in row.to_dict().items() if key not in same},
+                }
+                for row in self._as_table._plain(estimator, size).rows
             )
+        if (draw := self.setting.policies.draw) != INDEPENDENT:
+            usual = self._independent._plain(estimator, size, twin=False)
+            cell = cell.changed(
+                {"draw": draw, **_gain(*pair)} for pair in zip(cell.rows, usual.rows, strict=True)
+            )
+        if self.staleness is not None:
+            policies = self.setting.policies
+            moved = self._with_mean(metrics.kl(self.setting.task, policies.old, policies.current))
+            cell = cell.changed({"staleness": self.staleness, "staleness_kl": each} for each in moved)
+        return cell
+
+    def _truth(self, estimator: Estimator) -> Truth:
+        """Only the latest is kept, since on a long task a gradient is large."""
+        if (objective := (estimator.beta, estimator.entropy_bonus)) not in self._truths:
+            self._truths.clear()
+            self._truths[objective] = Truth(self.setting, *objective)
+        return self._truths[objective]
+
+    def _plain(self, estimator: Estimator, size: int, twin: bool = True) -> Cell:
+        truth, cost = self._truth(estimator), estimator.rollouts(size)
+        moments = measure(self.setting, estimator, size, "auto", self.samples, self.seed, twin)
+        found, check, settled = figures(truth, moments, cost), None, moments.estimator
+        if self.samples is not None and moments.exact:
+            check = figures(
+                truth, measure(self.setting, settled, size, "sampled", self.samples, self.seed), cost
+            )
+        _add_efficiency(truth, moments, found)
+        room = headroom(truth, estimator, moments, size)
+        found.values["headroom"] = np.where(np.isfinite(found.values["variance"]), room.values, np.nan)
+        rows = []
+        for index, prompt in enumerate([*range(self.setting.task.n_prompts), "all"]):
+            own = _entries(found, index, found.values)
+            why = room.reason or own["reason"]
+            rows.append(
+                Row(
+                    estimator.name,
+                    prompt,
+                    size,
+                    self._mean_rewards[index],
+                    exact=moments.exact,
+                    route=moments.route,
+                    samples=int(moments.draws.drawn.sum()) if moments.draws else None,
+                    why_sampled=moments.why,
+                    exact_mean=moments.exact_mean or None,
+                    groups_per_batch=settled.batch,
+                    sampled=check and {**_entries(check, index, HEADLINE), "samples": self.samples},
+                    precision=None if moments.precision == "float64" else moments.precision,
+                    rounding=None if found.rounding is None else _finite(found.rounding, index),
+                    headroom_reason=why if own["headroom"] is None else None,
+                    **own,
+                )
+            )
+        return Cell(settled, tuple(rows))
+
+    def _with_mean(self, per_prompt: Array) -> list[float]:
+        return [*per_prompt.tolist(), float(self.setting.task.prompt_weights @ per_prompt)]
+
+    @cached_property
+    def _mean_rewards(self) -> list[float]:
+        setting, task = self.setting, self.setting.task.unshifted or self.setting.task
+        if task.edge_rewards is None and setting.policies.on_policy:
+            ends = setting.reach[:, task.language.n_states :]
+            return self._with_mean(dots(ends, task.over_outcomes(task.outcomes)))
+        return self._with_mean(metrics.expected_reward(task, setting.policies.current))
+
+    @cached_property
+    def _independent(self) -> "Measurer":
+        policies = replace(self.setting.policies, draw=INDEPENDENT)
+        return Measurer(TaskPolicies(self.setting.task, policies), self.samples, self.seed + 1)
+
+    @cached_property
+    def _as_table(self) -> "Measurer":
+        """The same task and distributions with one softmax per state, so that no parameter is shared."""
+        task, policies = self.setting.task, self.setting.policies
+
+        def table(policy: Policy) -> Policy:
+            if task.hidden_prompt and (policy.logprobs == policy.logprobs[:1]).all():
+                return Policy(policy.logprobs[:1], base=np.zeros(policy.logprobs.shape))
+            return Policy.from_logprobs(policy.logprobs)
+
+        tables = policies.map(table)
+        return Measurer(
+            TaskPolicies(replace(task, reference=tables.reference), tables), self.samples, self.seed
         )
-    return rows
 
 
-def beside_a_table(
-    rows: list[Row],
-    setting: TaskPolicies,
-    cells: list[tuple[Estimator, int]],
-    pass_rates: Array,
-    samples: int | None,
-    seed: int,
-) -> list[Row]:
-    """A network's rows with what it is, and with the figures of a table that has the same distribution."""
-    assert isinstance(setting.policies.current, NetworkPolicy)
-    about, table = setting.policies.current.about, as_table(setting)
-    twins = [
-        row.to_dict()
-        for estimator, size in cells
-        for row in rows_of(
-            Truth(table, estimator.beta, estimator.entropy_bonus), estimator, size, pass_rates, samples, seed
+def _add_efficiency(truth: Truth, moments: Moments, found: Figures) -> None:
+    """`efficiency` and `between_prompts`: the figures of one group whose prompt is drawn at random."""
+    task, values, errors = truth.setting.task, found.values, found.errors
+    trained = task.prompt_weights > 0
+    weights = task.prompt_weights[trained]
+
+    def spread(estimate: Estimate) -> tuple[float, float]:
+        """The variance of such a group between prompts, and in all."""
+        between = (weights * (1 - weights)) @ estimate.signal[trained]
+        if truth.setting.policies.current.shares_prompts:
+            squares = truth.dot(*[written_out(estimate.mean)] * 2)
+            between -= squares[-1] - weights**2 @ squares[:-1][trained]
+        return between, between + weights @ estimate.variance[trained]
+
+    with np.errstate(all="ignore"):
+        cost, (between, total) = weights @ values["rollouts"][:-1][trained], spread(moments.estimate())
+        overall = values["useful_snr"][-1] * (values["variance"][-1] / total) / cost
+        known = np.isfinite(overall) and np.isfinite(cost)
+        values["efficiency"] = np.append(values["useful_snr_per_rollout"][:-1], overall if known else np.nan)
+        values["between_prompts"] = np.append(
+            np.full(len(trained), np.nan), max(between, 0) if known else np.nan
         )
-    ]
-    same = ("estimator", "prompt", "group_size", "pass_rate", "groups_per_batch", "sampled")
-    return [
-        replace(
-            row,
-            parameters=about.parameters,
-            fit_kl=about.fit_kl,
-            precision=row.precision or about.precision,
-            table={key: value for key, value in twin.items() if key not in same},
-        )
-        for row, twin in zip(rows, twins, strict=True)
-    ]
+        if moments.draws is None:
+            return
+        replicas = []
+        for estimate in moments.draws.jackknife():
+            along, (between, total) = (
+                truth.dot(written_out(estimate.mean), truth.gradient)[-1],
+                spread(estimate),
+            )
+            replicas.append((between, along * abs(along) / truth.square[-1] / total / cost))
+        of_between, of_overall = np.sqrt(len(replicas) - 1) * np.std(replicas, axis=0)
+        of_cost = overall * np.linalg.norm(weights * errors["rollouts"][:-1][trained]) / cost
+        errors["efficiency"] = np.append(errors["useful_snr_per_rollout"][:-1], np.hypot(of_overall, of_cost))
+        errors["between_prompts"] = np.full(len(trained) + 1, of_between)
 
 
-def with_positions(rows: list[Row], setting: TaskPolicies, estimator: Estimator, size: int) -> list[Row]:
-    return [replace(row, **own) for row, own in zip(rows, views(setting, estimator, size), strict=True)]
+def _gain(row: Row, usual: Row) -> dict[str, Any]:
+    """`draw_gain`, with a standard error if either row is sampled."""
+    name, own, other = "useful_snr_per_rollout", row.useful_snr_per_rollout, usual.useful_snr_per_rollout
+    if own is None or other is None or other <= 0:
+        return {}
+    gain: dict[str, Any] = {"draw_gain": own / other}
+    if not (row.exact and usual.exact):
+        error = math.hypot(row.error(name), own / other * usual.error(name)) / other
+        gain["stderr"] = {**(row.stderr or {}), "draw_gain": error}
+    return gain
 
 
-def _at(arrays: Mapping[str, Array], index: int, names: Iterable[str]) -> dict[str, Any]:
-    return {name: each if math.isfinite(each := arrays[name].item(index)) else None for name in names}
+def _finite(array: Array, index: int) -> float | None:
+    return each if math.isfinite(each := array.item(index)) else None
 
 
-def _sampling(found: Figures, index: int, names: Iterable[str]) -> dict[str, Any]:
-    """A row's standard errors and reason."""
-    errors = None
-    if found.errors:
-        names = [name for name in names if name in found.errors]
-        values, errors = _at(found.values, index, names), _at(found.errors, index, names)
-        errors = {name: None if values[name] is None else error for name, error in errors.items()}
-    return {"stderr": errors, "reason": found.reasons[index]}
+def _entries(found: Figures, index: int, names: Iterable[str]) -> dict[str, Any]:
+    """These figures of one row, with its `stderr` and `reason`."""
+    values = {name: _finite(found.values[name], index) for name in names}
+    errors = {
+        name: None if value is None else _finite(found.errors[name], index)
+        for name, value in values.items()
+        if name in found.errors
+    }
+    return {**values, "stderr": errors or None, "reason": found.reasons[index]}

@@ -19,7 +19,9 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 
 GROUPS = {
     name: Group(name, sort_key=place)
-    for place, name in enumerate((options.TRAINING, options.TASK, options.LOSS, options.SAMPLER))
+    for place, name in enumerate(
+        (options.TRAINING, options.TASK, options.MODEL, options.LOSS, options.SAMPLER)
+    )
 }
 OUTPUT = GROUPS[options.OUTPUT] = Group(options.OUTPUT, sort_key=9)
 Json = Annotated[bool, Parameter(help="Print only JSON.", group=OUTPUT, show_default=False)]
@@ -67,8 +69,8 @@ def with_options(name: str, function: Callable[..., Any]) -> Callable[[Command],
         own = [each for each in inspect.signature(command).parameters.values() if each.name != "flags"]
         hints: dict[str, Any] = {
             option.name: _hint(option, name, make_task if option.group == options.TASK else function)
-            for option in OPTIONS.values()
-            if name in option.commands and option.name not in command.__annotations__
+            for option in options.options_of(name).values()
+            if option.name not in command.__annotations__
         }
         hints["set"] = Annotated[list[str] | None, _SET]
         added = [
@@ -89,7 +91,7 @@ def _hint(option: Option, command: str, function: Callable[..., Any]) -> Any:
         help=option.help(command) + f" [default: {default}]" * (default not in (None, ())),
         group=GROUPS[option.group] if option.group else "Parameters",
         alias=option.alias and f"--{option.alias}",
-        allow_leading_hyphen=option.name == "targets" or command in option.several,
+        allow_leading_hyphen=option.name in ("targets", "parameters", "tokens") or command in option.several,
         show_default=False,
     )
     return Annotated[(str if command in option.several else option.kind) | None, flag]

@@ -73,6 +73,11 @@ def switch(key: str, value: Any) -> bool:
     return flag(key, value if (said := truth(value)) is None else said)
 
 
+def anything(key: str, value: Any) -> Any:
+    """For a value that only its user can check, such as a model."""
+    return value
+
+
 def text(key: str, value: Any) -> str:
     if not isinstance(value, str) or not value.strip():
         raise UsageError(f"{key} takes a name in quotes, not {value!r}")

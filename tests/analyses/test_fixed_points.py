@@ -107,3 +107,23 @@ def test_the_optimum_is_not_called_a_root_of_whitened_rewards_to_go():
     at, chosen = rl4llm.optimal_policy(task, 0.5), rl4llm.estimator("reinforce++", kl="k1-reward")
     assert rl4llm.moments(task, chosen, group_size=2, at=at, route="all-groups").signal[0] > 1e-6
     assert rl4llm.fixed_point("reinforce++", "eos").rows[0].kl_to_optimal is None
+
+
+def test_a_normaliser_over_the_batch_gets_a_large_one():
+    options = {"kl": "k3-loss", "length": 3}
+    large, single = (
+        rl4llm.fixed_point("reinforce++", "eos", **options, **batch).row("reinforce++")
+        for batch in ({}, {"groups_per_batch": 1})
+    )
+    assert (large.kl_to_optimal, single.kl_to_optimal) == pytest.approx((0.54, 0.43), abs=5e-3)
+    assert (large.groups_per_batch, single.groups_per_batch) == (float("inf"), 1)
+
+
+@pytest.mark.parametrize("control", ["best", "learned", "[0.1,0.5,0.2]"])
+def test_a_control_moves_no_resting_point(control):
+    plain, controlled = (
+        rl4llm.fixed_point("grpo", kl="k3-loss", length=2, group_size=3, control=each)
+        for each in (None, control)
+    )
+    assert controlled.rows == plain.rows
+    assert "control changes only the noise" in str(controlled)
