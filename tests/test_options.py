@@ -68,7 +68,7 @@ def test_none_keeps_a_default_but_leaves_out_the_kl_term_of_a_fixed_point():
     ("keywords", "message"),
     [
         ({"lenght": 3}, "did you mean length"),
-        ({"steps": 3}, "option of train"),
+        ({"steps": 3}, "option of: train"),
         ({"out": "a.tex"}, r"\.save\(path\)"),
         ({"group_size": []}, "from 1 to 256 values"),
         ({"group_size": 2.5}, "whole number"),

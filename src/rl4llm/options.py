@@ -373,4 +373,4 @@ def _belongs(name: str) -> str:
     """Where a keyword that this function does not take belongs, if anywhere."""
     if name in _ON_THE_RESULT:
         return f"In Python, {_ON_THE_RESULT[name]}."
-    return f"It is an option of {' and '.join(OPTIONS[name].commands)}." if name in OPTIONS else ""
+    return f"It is an option of: {', '.join(OPTIONS[name].commands)}." if name in OPTIONS else ""

@@ -117,8 +117,8 @@ def test_the_figure_has_one_curve_for_each_estimator_against_the_list(key, figur
     "arguments",
     [
         "grpo --task reward-model --length 3",
-        "dapo --task chain-eos --length 64 --groups-per-batch 1",
-        "grpo --at optimal:2 --kl k1-reward --length 3",
+        "reinforce++-baseline --task eos --length 3 --groups-per-batch 32",
+        "grpo --at optimal:2 --kl k1-reward --task chain --length 8",
         "gspo --task chain --length 32 --staleness 1",
     ],
 )
@@ -150,7 +150,7 @@ def test_only_rewards_of_0_or_1_are_called_a_pass_rate(task, heading):
 
 
 def test_what_is_withheld_is_null_and_the_text_says_why():
-    found = rl4llm.compare("rloo(ratio=sequence)", "chain", length=512, staleness=16, samples=8, group_size=2)
+    found = rl4llm.compare("rloo(ratio=sequence)", "chain", length=64, staleness=8, samples=8, group_size=2)
     json.dumps(found.to_dict(), allow_nan=False)
     drawn = found.rows[0].sampled
     assert (drawn["variance"], drawn["stderr"]["variance"]) == (None, None)

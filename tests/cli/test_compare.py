@@ -53,7 +53,7 @@ def test_the_sentences_follow_from_the_figures(cli):
 
 
 def test_the_output_says_which_batch_was_used(cli):
-    for command in (("compare", "dapo"), ("fixed-point", "dapo", "--kl", "k3-loss", "--length", 2)):
+    for command in (("compare", "dapo"), ("fixed-point", "dapo", "--kl", "k3-loss", "--length", 1)):
         assert "for a large batch" in cli(*command).out
         assert "for a batch of one group" in cli(*command, "--groups-per-batch", 1).out
         assert "for a batch of 4 groups" in cli(*command, "--groups-per-batch", 4).out
