@@ -1,9 +1,4 @@
-"""Exact figures of a policy, one per prompt.
-
-`policy` is a Policy, a table of logits, or None for the reference. The reward, entropy, length and KL
-functions also take log-probabilities of every response, (prompt, response), such as `optimal_logprobs`
-and `best_of_n_logprobs` return.
-"""
+"""Exact figures of a policy on a task, at any length: its reward, entropy, length, KL and true gradient."""
 
 from typing import TypeAlias
 
@@ -58,26 +53,63 @@ def _ending_chances(task: Task, policy: PolicyLike) -> PerEnding:
 
 
 def expected_reward(task: Task, policy: PolicyLike = None) -> Array:
-    """E[r]."""
+    """The expected reward of a response, E[r].
+
+    Args:
+        task: as `make_task` gives it.
+        policy: a `Policy`, its logits of shape (prompt, state, token), the log-probabilities of every
+            response as (prompt, response), or None for the reference.
+
+    Returns:
+        One value for each prompt, (prompt,).
+    """
     reward = dots(_ending_chances(task, policy), task.over_outcomes(task.outcomes))
     along = task.mean_edge_rewards
     return reward if along is None else reward + dots(_flows(task, policy), along)
 
 
 def mean_length(task: Task, policy: PolicyLike = None) -> Array:
-    """In the policy's own tokens, the end token included."""
+    """The expected length of a response in the policy's own tokens, the end token included.
+
+    Args:
+        task: as `make_task` gives it.
+        policy: a `Policy`, its logits of shape (prompt, state, token), the log-probabilities of every
+            response as (prompt, response), or None for the reference.
+
+    Returns:
+        One value for each prompt, (prompt,).
+    """
     return _ending_chances(task, policy) @ task.language.ending_lengths
 
 
 def entropy(task: Task, policy: PolicyLike = None) -> Array:
-    """Of all that the policy writes, in nats. The environment's chances add nothing."""
+    """The entropy of all that the policy writes, in nats. The environment's chances add nothing.
+
+    Args:
+        task: as `make_task` gives it.
+        policy: a `Policy`, its logits of shape (prompt, state, token), the log-probabilities of every
+            response as (prompt, response), or None for the reference.
+
+    Returns:
+        One value for each prompt, (prompt,).
+    """
     if (logprobs := _per_response(task, policy)) is not None:
         return -dots(np.exp(logprobs), logprobs)
     return -dots(_flows(task, policy), task.policy(policy).logprobs)
 
 
 def kl(task: Task, policy: PolicyLike, other: PolicyLike) -> Array:
-    """KL(policy ‖ other) of the whole response, in nats."""
+    """KL(policy ‖ other) of the whole response, in nats.
+
+    Args:
+        task: as `make_task` gives it.
+        policy: a `Policy`, its logits of shape (prompt, state, token), the log-probabilities of every
+            response as (prompt, response), or None for the reference.
+        other: the policy that it is measured against, in any of those forms.
+
+    Returns:
+        One value for each prompt, (prompt,).
+    """
     listed = [_per_response(task, side) for side in (policy, other)]
     if all(logprobs is None for logprobs in listed):
         gap = task.policy(policy).logprobs - task.policy(other).logprobs
@@ -90,12 +122,31 @@ def kl(task: Task, policy: PolicyLike, other: PolicyLike) -> Array:
 
 
 def kl_to_ref(task: Task, policy: PolicyLike) -> Array:
-    """KL(π ‖ π_ref)."""
+    """KL(π ‖ π_ref) of the whole response, in nats.
+
+    Args:
+        task: as `make_task` gives it.
+        policy: a `Policy`, its logits of shape (prompt, state, token), the log-probabilities of every
+            response as (prompt, response), or None for the reference.
+
+    Returns:
+        One value for each prompt, (prompt,).
+    """
     return kl(task, policy, None)
 
 
 def kl_to_optimal(task: Task, policy: PolicyLike, beta: float) -> Array:
-    """KL(π ‖ π*), with π* that of `optimal_policy`."""
+    """KL(π ‖ π*) of the whole response, in nats, with π* that of `optimal_policy`.
+
+    Args:
+        task: as `make_task` gives it.
+        policy: a `Policy`, its logits of shape (prompt, state, token), the log-probabilities of every
+            response as (prompt, response), or None for the reference.
+        beta: the weight of the KL term that defines π*.
+
+    Returns:
+        One value for each prompt, (prompt,).
+    """
     return kl(task, policy, optimal_policy(task, beta))
 
 
@@ -111,7 +162,17 @@ def reward_distribution(task: Task, policy: PolicyLike = None) -> tuple[Array, A
 
 
 def pass_at_k(task: Task, policy: PolicyLike, k: int) -> Array:
-    """The chance that at least one of k responses is right, for rewards of 0 or 1 before any shift."""
+    """The chance that at least one of k independent responses is right.
+
+    Args:
+        task: one whose rewards are 0 or 1, before any scale or offset.
+        policy: a `Policy`, its logits of shape (prompt, state, token), the log-probabilities of every
+            response as (prompt, response), or None for the reference.
+        k: how many responses are drawn.
+
+    Returns:
+        One value for each prompt, (prompt,).
+    """
     task = task.unshifted or task
     tally = None if task.edge_rewards is None else tallied(task)
     at_end = task if tally is None else tally.task
@@ -122,7 +183,16 @@ def pass_at_k(task: Task, policy: PolicyLike, k: int) -> Array:
 
 
 def no_signal_rate(task: Task, policy: PolicyLike, group_size: int) -> Array:
-    """The chance that all of a group's rewards are equal."""
+    """The chance that all of a group's rewards are equal, so that GRPO and its kin learn nothing from it.
+
+    Args:
+        task: as `make_task` gives it.
+        policy: a `Policy`, its logits of shape (prompt, state, token), or None for the reference.
+        group_size: the responses in a group.
+
+    Returns:
+        One value for each prompt, (prompt,).
+    """
     size = whole("group_size", group_size, 1)
     return np.array(
         [
@@ -146,14 +216,32 @@ def action_values(task: Task, values: PerNode) -> PerEdge:
 
 
 def prefix_values(task: Task, policy: Policy | Array | None = None) -> PerState:
-    """V(state): the expected reward still to come, (prompt, state)."""
+    """V(state): the expected reward still to come, which is what a perfect critic gives.
+
+    Args:
+        task: as `make_task` gives it.
+        policy: a `Policy`, its logits of shape (prompt, state, token), or None for the reference.
+
+    Returns:
+        (prompt, state). State 0 is the start, and the others follow by position.
+    """
     return node_values(task, task.policy(policy))[:, : task.language.n_states]
 
 
 def true_gradient(
     task: Task, policy: Policy | Array | None = None, *, beta: float = 0.0, entropy_bonus: float = 0.0
 ) -> Array:
-    """Each prompt's gradient of E[r] − β·KL(π ‖ π_ref) + entropy_bonus·H(π), in the policy's parameters."""
+    """Each prompt's gradient of E[r] − β·KL(π ‖ π_ref) + entropy_bonus·H(π), in the policy's parameters.
+
+    Args:
+        task: as `make_task` gives it.
+        policy: a `Policy`, its logits of shape (prompt, state, token), or None for the reference.
+        beta: the weight of the KL to the reference.
+        entropy_bonus: the weight of the whole response's entropy.
+
+    Returns:
+        (prompt, row, token), in the layout of `policy.params`. A table has one row for each state.
+    """
     policy, language = task.policy(policy), task.language
     reach = passes.forward(language, policy.probs)
     parts = [passes.gradient(language, policy, reach, task.over_outcomes(task.outcomes))]

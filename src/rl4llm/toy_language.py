@@ -42,7 +42,22 @@ def default_testbed(
     seed: int = 1,
     concentration: float = 0.3,
 ) -> Task:
-    """Responses of fixed length, right when their tokens sum to the prompt's target modulo `vocab`."""
+    """Responses of fixed length, right when their tokens sum to the prompt's target modulo `vocab`.
+
+    For its reference, each prompt draws a Markov chain from a Dirichlet and 4,000 responses from that chain.
+    The logits are log(count + 0.5) for each prefix.
+
+    Args:
+        vocab: the number of tokens.
+        length: the tokens in a response.
+        targets: one for each prompt; by default 1, 2, 0, 0.
+        seed: of the reference's chains and responses.
+        concentration: of the Dirichlet that the chains are drawn from. A lower one makes the reference surer.
+
+    Returns:
+        A `Task` with one softmax per prefix. It may hold 25 million logits, which at the defaults is 9
+        tokens.
+    """
     goals = checked_targets(targets, DEFAULT_TARGETS, content_tokens(vocab, length, eos=False))
     language = prefix_tree(vocab, length, None, len(goals), "use the chain task for long responses")
     right = list_responses(vocab, length, None).sum(-1) % vocab == goals[:, None]
@@ -57,7 +72,21 @@ def eos_testbed(
     seed: int = 4,
     concentration: float = 0.6,
 ) -> Task:
-    """The last token ends the response, which is right when it has content that sums to the target."""
+    """The last token ends the response, which is right when it has content that sums to the target.
+
+    The sum is modulo `vocab` − 1. The end token counts in the length, and a response that is cut at `length`
+    tokens can still score. The reference is made as `default_testbed`'s is.
+
+    Args:
+        vocab: the number of tokens, the end token included.
+        length: the most tokens in a response.
+        targets: one for each prompt; by default 0, 1, 2, 3.
+        seed: of the reference's chains and responses.
+        concentration: of the Dirichlet that the chains are drawn from. A lower one makes the reference surer.
+
+    Returns:
+        A `Task` with one softmax per prefix.
+    """
     eos = content_tokens(vocab, length, eos=True)
     goals = checked_targets(targets, EOS_TARGETS, eos)
     language = prefix_tree(vocab, length, eos, len(goals), "use the chain-eos task for long responses")

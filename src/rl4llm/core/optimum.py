@@ -15,7 +15,12 @@ SMALLEST_BETA = 1e-9
 
 
 class Optimum(NamedTuple):
-    """π* over every response, (prompt, response), and each prompt's log Z."""
+    """π* as a distribution over whole responses.
+
+    Attributes:
+        logprobs: log π*(y) for every response of `task.responses()`, (prompt, response).
+        log_z: log Σ_y π_ref(y)·exp(r(y)/β), (prompt,).
+    """
 
     logprobs: Array
     log_z: Array
@@ -27,7 +32,15 @@ class Optimum(NamedTuple):
 
 
 def response_logprobs(task: Task, policy: Policy | Array | None = None) -> Array:
-    """log π(y) for every response of `task.responses()`, (prompt, response)."""
+    """The log-probability of every response.
+
+    Args:
+        task: one without turns, of at most 400,000 responses.
+        policy: a `Policy`, its logits of shape (prompt, state, token), or None for the reference.
+
+    Returns:
+        log π(y) in the order of `task.responses()`, (prompt, response).
+    """
     task.language.check_plain()
     return listing(task).gather(task.policy(policy).logprobs).sum(-1)
 
@@ -83,10 +96,22 @@ def _belief(task: Task) -> Array:
 
 
 def optimal_policy(task: Task, beta: float) -> Policy:
-    """π*, which maximises E[r] − β·KL(π ‖ π_ref), as a table. Works at any length.
+    """π*, which maximises E[r] − β·KL(π ‖ π_ref). Works at any length.
 
     Without chance along the way π* ∝ π_ref·exp(r/β). With it, π* is the best that the policy can do while the
-    environment's chances stay as they are. Under a hidden prompt it is one policy, the best on average.
+    environment's chances stay as they are, since the tilted reference would count on being lucky:
+
+        Q(s, a) = E[r + V(s′) | s, a],    V(s) = β·log Σ_a π_ref(a | s)·exp(Q(s, a)/β)
+
+    Under a hidden prompt the mean is also over the secret, given the history. π* is then one policy, the best
+    on average and not for each prompt.
+
+    Args:
+        task: as `make_task` gives it.
+        beta: the weight of the KL term, at least 1e-9.
+
+    Returns:
+        A `Policy` with one softmax for each state.
     """
     logprobs = log_softmax(_tilted(task, beta)[0])
     if task.hidden_prompt:
@@ -95,15 +120,32 @@ def optimal_policy(task: Task, beta: float) -> Policy:
 
 
 def optimal_logprobs(task: Task, beta: float) -> Optimum:
-    """log π*(y) for every response, and log Z."""
+    """log π*(y) for every response, and log Z.
+
+    Args:
+        task: one without turns, of at most 400,000 responses.
+        beta: the weight of the KL term, at least 1e-9.
+
+    Returns:
+        An `Optimum`: `.logprobs` of shape (prompt, response), and `.log_z` and `.z` of shape (prompt,).
+    """
     logits, log_z = _tilted(task, beta)
     return Optimum(response_logprobs(task, Policy(logits)), log_z)
 
 
 def best_of_n_logprobs(task: Task, n: int, policy: Policy | Array | None = None) -> Array:
-    """The log-probability that each response is the best of n drawn from `policy`, (prompt, response).
+    """The log-probability that each response is the best of n independent draws.
 
     Responses of equal reward share their chance in proportion to their probability.
+
+    Args:
+        task: one without turns or random rewards, of at most 400,000 responses.
+        n: how many are drawn.
+        policy: what draws them: a `Policy`, its logits of shape (prompt, state, token), or None for the
+            reference.
+
+    Returns:
+        (prompt, response), in the order of `task.responses()`.
     """
     n = whole("n", n, 1)
     if task.chances is not None:

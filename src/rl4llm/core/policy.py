@@ -46,11 +46,13 @@ class About:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Policy:
-    """logits[x, s] = base[x, s] + params[x, rows[s]].
+    """A softmax for each prompt and state, with logits[x, s] = base[x, s] + params[x, rows[s]].
+
+    `Policy(logits)` is a table, in which each state has logits of its own.
 
     Attributes:
         params: (prompt, row, token). A first axis of 1 under a `base` of several prompts is shared by them.
-        rows: the row of `params` that each state reads. None gives each state its own: a table.
+        rows: the row of `params` that each state reads, (state,). None gives each state its own.
         base: fixed logits, (prompt, state, token).
     """
 

@@ -276,14 +276,17 @@ def grad_log_likelihood(
     responses: ArrayLike | Rollouts,
     weights: ArrayLike,
 ) -> PerEdge:
-    """Σ_i Σ_t weights[i, t] · ∇ log π(responses[i, t] | prompts[i], prefix), in the logits.
+    """Σ_i Σ_t weights[i, t] · ∇ log π(responses[i, t] | prompts[i], prefix): the gradient of a policy loss.
 
     Args:
-        lang: the task, or its language.
-        logits: (prompt, state, token), or a policy.
-        prompts: the prompt of each response.
-        responses: rows of tokens, padded with -1.
-        weights: one per response, or one per token.
+        lang: the task, or its `.language`.
+        logits: (prompt, state, token), or a `Policy`.
+        prompts: the prompt of each response, (response,), or one for all.
+        responses: rows of tokens, padded with -1, (response, position).
+        weights: one per response, (response,), or one per token, (response, position).
+
+    Returns:
+        The gradient in the logits, (prompt, state, token).
     """
     if isinstance(lang, Language):
         table = logits.logits if isinstance(logits, Policy) else np.asarray(logits)

@@ -18,6 +18,9 @@ class Task:
     A response's reward is the sum of `edge_rewards` along it, plus one outcome drawn where it ends.
 
     Attributes:
+        name: what tables call it.
+        language: its states and tokens: `.vocab`, `.length`, `.n_states` and `.eos`.
+        reference: the policy that training starts from, and that KL terms measure against.
         outcomes: the rewards paid at the end, (prompt, ending, outcome).
         chances: the probability of each outcome; None when there is one.
         edge_rewards: rewards along the way, (prompt, state, move), or None.
@@ -45,6 +48,7 @@ class Task:
 
     @property
     def n_prompts(self) -> int:
+        """How many prompts it has."""
         return len(self.outcomes)
 
     @property
@@ -79,7 +83,14 @@ class Task:
         return np.array(self.reference.logits)
 
     def responses(self, limit: int = MAX_RESPONSES) -> Array:
-        """Every response as a row of tokens, padded with -1."""
+        """Every response as a row of tokens, padded with -1.
+
+        Args:
+            limit: a task with more responses than this is refused.
+
+        Returns:
+            (response, position). Those that end sooner come first, and then they go by token.
+        """
         return self.language.responses(limit)
 
     def over_outcomes(self, values: Array) -> PerEnding:
@@ -87,7 +98,14 @@ class Task:
         return values[..., 0] if self.chances is None else (values * self.chances).sum(-1)
 
     def policy(self, at: Policy | Array | None = None) -> Policy:
-        """The reference for None, a policy as it is, or the tabular policy with these logits."""
+        """A policy of this task, checked.
+
+        Args:
+            at: a `Policy`, logits of shape (prompt, state, token), or None.
+
+        Returns:
+            The reference for None, a `Policy` as it is, or else the table with these logits.
+        """
         if at is None or at is self.reference:
             return self.reference
         shape = (self.n_prompts, self.language.n_states, self.language.vocab)
@@ -101,7 +119,15 @@ class Task:
         return at if isinstance(at, Policy) else Policy(np.maximum(logits, LOG_ZERO))
 
     def shifted(self, offset: float = 0.0, scale: float = 1.0) -> "Task":
-        """The task with reward scale·r + offset. The offset is paid at the end, and joins the first part."""
+        """The task with reward scale·r + offset.
+
+        Args:
+            offset: paid at the end. Of several rewards, it joins the first.
+            scale: multiplies every reward.
+
+        Returns:
+            A new task. Its pass rates are still those of r.
+        """
         offset = number("--reward-offset", offset, -1e9, 1e9)
         scale = number("--reward-scale", scale, -1e9, 1e9)
         if (offset, scale) == (0, 1):
@@ -127,7 +153,14 @@ class Task:
         return replace(self, edge_rewards=own + self.language.per_move(edge_rewards))
 
     def holding_out(self, *prompts: int) -> "Task":
-        """The task with these prompts measured but never trained on."""
+        """The task with these prompts measured but never trained on.
+
+        Args:
+            *prompts: their numbers, from 0.
+
+        Returns:
+            A new task, whose row for all prompts leaves them out.
+        """
         frequencies = self.prompt_weights.copy()
         for prompt in prompts:
             frequencies[whole("--held-out", prompt, 0, self.n_prompts - 1)] = 0.0

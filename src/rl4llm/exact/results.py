@@ -146,6 +146,7 @@ class Moments:
 
     @property
     def exact(self) -> bool:
+        """Whether nothing was sampled."""
         return self.draws is None
 
     @property

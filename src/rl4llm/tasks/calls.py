@@ -1,21 +1,17 @@
 """Calling the functions that define a user's task. A failure, a bad result or chance names its cause."""
 
 import math
-import random
 import re
-import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from itertools import islice
-from types import FrameType
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from rl4llm.core.arrays import LOG_ZERO, Array
 from rl4llm.errors import UsageError
-from rl4llm.usercode.chance import Dice
-from rl4llm.usercode.loading import describe
+from rl4llm.usercode.calling import FAILURES, brief, failure
+from rl4llm.usercode.chance import Dice, fresh_entropy
 
 T = TypeVar("T")
 MAX_OUTCOMES = 10_000
@@ -66,11 +62,8 @@ class Checked(Generic[T]):
             return self.read(self.function(*args))
         except BadResult as problem:
             raise UsageError(f"{self._shown(args)} {problem}") from None
-        except (Exception, SystemExit) as error:
-            code = getattr(self.function, "__code__", None)
-            raise UsageError(
-                f"{self._shown(args)} failed: {describe(error, code and code.co_filename)}"
-            ) from error
+        except FAILURES as error:
+            raise UsageError(f"{self._shown(args)} failed: {failure(error, self.function)}") from error
 
     def confirm(self) -> None:
         """Refuse the function if any call since the last time was random."""
@@ -84,7 +77,7 @@ class Checked(Generic[T]):
 
     def _draws(self, calls: Sequence[tuple[tuple[Any, ...], T]]) -> bool:
         dice = Dice(self.function)
-        with _fresh_entropy() as asked:
+        with fresh_entropy() as asked:
             for args, result in calls:
                 if not _same(self._once(args), result):
                     raise self._random(args)
@@ -96,40 +89,12 @@ class Checked(Generic[T]):
         )
 
     def _shown(self, args: tuple[Any, ...]) -> str:
-        return f"{self.role}{_brief(args)}"
-
-
-@contextmanager
-def _fresh_entropy() -> Iterator[list[bool]]:
-    """Yields a list that gains an entry when a generator is made without a seed, or the system's is read."""
-    asked: list[bool] = []
-    seeding = random.Random.seed.__code__
-
-    def watch(frame: FrameType, event: str, argument: Any) -> None:
-        if event == "c_call":
-            if getattr(argument, "__name__", "") == "urandom":
-                asked.append(True)
-        elif frame.f_code is seeding and event == "call" and frame.f_locals["a"] is None:
-            asked.append(True)
-
-    if sys.getprofile() is not None:
-        yield asked
-        return
-    sys.setprofile(watch)
-    try:
-        yield asked
-    finally:
-        sys.setprofile(None)
+        return f"{self.role}{brief(args)}"
 
 
 def _same(left: Any, right: Any) -> bool:
     """Equal, or alike but for the addresses of states whose class has no `__eq__`."""
     return left == right or _ADDRESS.sub("", repr(left)) == _ADDRESS.sub("", repr(right))
-
-
-def _brief(value: Any) -> str:
-    shown = " ".join(repr(value).split())
-    return shown if len(shown) <= 100 else f"{shown[:48]} ... {shown[-47:]}"
 
 
 def finite(value: Any) -> float:
@@ -155,7 +120,7 @@ def outcomes(result: Any, form: str, sizes: tuple[int, ...]) -> list[tuple[Any, 
             raise
         listed = []
     if not listed or any(len(each) not in sizes for each in listed):
-        raise BadResult(f"returned {_brief(result)}: return {form}")
+        raise BadResult(f"returned {brief(result)}: return {form}")
     if len(listed) > MAX_OUTCOMES:
         raise BadResult(
             f"returned more than {MAX_OUTCOMES:,} outcomes, the limit: merge those that are alike"
@@ -179,9 +144,7 @@ class Reference:
     def _read(self, result: Any) -> tuple[float, ...]:
         probs = numbers(result)
         if len(probs) != self.vocab or min(probs) < 0 or abs(sum(probs) - 1) > 1e-6:
-            raise BadResult(
-                f"must return {self.vocab} probabilities that sum to 1, not {_brief(list(probs))}"
-            )
+            raise BadResult(f"must return {self.vocab} probabilities that sum to 1, not {brief(list(probs))}")
         return probs
 
     def __call__(self, *args: Any) -> Sequence[float]:

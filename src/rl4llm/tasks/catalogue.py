@@ -13,7 +13,8 @@ from rl4llm.plumbing.spelling import canonical
 from rl4llm.tasks import agents, long
 from rl4llm.tasks.network import with_network
 from rl4llm.toy_language import default_testbed, eos_testbed
-from rl4llm.usercode.loading import describe, load_object, names_a_file
+from rl4llm.usercode.calling import FAILURES, failure
+from rl4llm.usercode.loading import load_object, names_a_file
 
 _FLAGS = {"seed": "--task-seed"}
 
@@ -75,11 +76,29 @@ def make_task(
     reward_offset: float = 0.0,
     reward_scale: float = 1.0,
 ) -> Task:
-    """A built-in task, or `file.py:name` for a Task or a function that returns one.
+    """A built-in task or your own, with the options that the commands' task flags give.
 
-    An option left at None keeps the task's own default. A user's function gets the options that are given.
-    `share_positions` gives a finite-state task one softmax per (prompt, state), whatever the position.
-    `network="transformer"` makes the policy a small transformer, fitted to the reference from `network_seed`.
+    An option left at None keeps the task's own default. A task may hold 25 million logits (prompts × states ×
+    tokens), which allows `default` 9 tokens and `chain` 50,000.
+
+    Args:
+        name: a built-in name, a `Task`, or `file.py:name` for a task or a function that returns one. Such a
+            function is passed those of the next six options that are given.
+        vocab: the number of tokens.
+        length: the most tokens in a response, or the turns of a task that has them.
+        targets: one whole number for each prompt, which says what is right.
+        seed: of the reference policy.
+        concentration: of the Dirichlet that the reference's chains are drawn from.
+        share_positions: gives `chain`, `chain-eos`, `steps`, `steps-dense` or `trail` one softmax per prompt
+            and state, whatever the position.
+        network: "transformer" makes the policy a small transformer, fitted to the reference.
+        network_seed: of that fit.
+        held_out: prompts that are measured but not trained on, from 0.
+        reward_offset: added to each reward, at the end of the response.
+        reward_scale: multiplies each reward, before the offset.
+
+    Returns:
+        The `Task`.
     """
     given = {
         "vocab": vocab,
@@ -126,9 +145,9 @@ def _from_file(spec: str, options: dict[str, Any]) -> Task:
         task = _build(spec, found if callable(found) else lambda: found, options)
     except Rl4llmError:
         raise
-    except (Exception, SystemExit) as error:
+    except FAILURES as error:
         raise UsageError(
-            f"{spec} did not return a task: {describe(error, spec.rpartition(':')[0])}. "
+            f"{spec} did not return a task: {failure(error, found)}. "
             "A reward function becomes one through rl4llm.custom_task"
         ) from error
     if not isinstance(task, Task):

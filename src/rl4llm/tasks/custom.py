@@ -28,14 +28,26 @@ def custom_task(
     reference: Callable[[int, Tokens], ArrayLike] | Policy | Array | None = None,
     name: str = "custom",
 ) -> Task:
-    """A task with one softmax per prefix and any reward.
+    """A task with any reward of the tokens, and one softmax per prefix.
+
+    A function that draws random numbers is refused, since an exact sum would freeze one draw. Each call is
+    made again while Python's, NumPy's and torch's generators are watched, so a draw that changes nothing is
+    caught too. One that seeds a generator from its arguments passes. Rewards that differ by less than 1e-13
+    of their size are made equal, so that 0.1 + 0.2 ties with 0.3.
 
     Args:
-        reward: `reward(prompt, tokens)` returns a number, or several that are summed and that an
-            estimator may see as `reward_parts`. The tokens include the end token. It must not be random.
+        reward: `reward(prompt, tokens)` returns a number, or several that are summed and that an estimator
+            may see as `reward_parts`. The tokens are a tuple, with any end token.
+        vocab: the number of tokens.
+        length: the most tokens in a response. There may be up to 400,000 responses.
+        prompts: how many there are. Functions get their number, from 0.
         eos: the token that ends a response, if any.
-        reference: `reference(prompt, prefix)` returns the next token's probabilities. It may instead be a
-            policy or logits of shape (prompt, state, token). None is uniform.
+        reference: `reference(prompt, prefix)` returns the next token's probabilities, (vocab,). It may
+            instead be a policy or logits of shape (prompt, state, token). None is uniform.
+        name: what tables call it.
+
+    Returns:
+        The `Task`.
     """
     check_sizes(vocab, length, prompts, eos)
     language = prefix_tree(vocab, length, eos, prompts, "use finite_state_task for long responses")

@@ -30,17 +30,28 @@ def finite_state_task(
     share_positions: bool = False,
     name: str = "finite-state",
 ) -> Task:
-    """A task of any length, with one softmax per (position, state).
+    """A task of any length, with one softmax per (position, state). `step` may be called on 5 million inputs.
+
+    Rewards along the way keep GRPO and its kin exact where each state can be reached with at most 256
+    different sums. Totals that differ by less than 1e-13 of their terms count as equal.
 
     Args:
-        step: `step(prompt, position, state, token)` returns the next state (anything hashable) and the
-            reward paid for that token. A response ends with `eos`, or at position `length - 1`. It must not
-            be random. For chance it lists outcomes instead, each `(chance, state, reward)` or
-            `(chance, state, reward, done)`; each token is then a turn, and the state is its observation.
+        step: `step(prompt, position, state, token)` returns the next state (anything hashable) and the reward
+            paid for that token. It must not be random. For chance it lists outcomes instead, each `(chance,
+            state, reward)` or `(chance, state, reward, done)`; each token is then a turn, and the state is
+            its observation.
         start: the state before the first token.
-        reference: `reference(prompt, position, state)` returns the next token's probabilities. None is
-            uniform.
+        vocab: the number of tokens.
+        length: the most tokens in a response.
+        prompts: how many there are. Functions get their number, from 0.
+        eos: the token that ends a response, if any.
+        reference: `reference(prompt, position, state)` returns the next token's probabilities, (vocab,). None
+            is uniform.
         share_positions: one softmax per state, whatever the position.
+        name: what tables call it.
+
+    Returns:
+        The `Task`.
     """
     check_sizes(vocab, length, prompts, eos)
     machine = _Machine(

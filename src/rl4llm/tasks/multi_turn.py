@@ -44,11 +44,19 @@ def multi_turn_task(
         respond: `respond(prompt, history)` lists the outcomes as `(chance, reply, reward, done)`. `history`
             is a tuple of messages, each a tuple of tokens: the policy's and the replies in turn, ending with
             the one just written. It must not be random itself.
+        vocab: the number of tokens, for the policy and for replies.
         turn_length: the tokens in a message of the policy's, unless it writes `end_of_turn`, which counts.
         turns: an episode ends on `done`, or after this many messages of the policy's.
+        prompts: how many there are. Functions get their number, from 0.
+        end_of_turn: the token that ends a message early, if any.
         reference: `reference(prompt, history, prefix)` returns the next token's probabilities, with `prefix`
             the message so far. None is uniform.
-        hidden_prompt: all prompts share the policy, so the prompt is the environment's secret.
+        hidden_prompt: all prompts share the policy, so the prompt is the environment's secret, which the
+            episodes of a group have in common.
+        name: what tables call it.
+
+    Returns:
+        The `Task`. It may hold a million logits; a larger tree is refused from a sample of its layers.
     """
     dialogue = _Dialogue(
         respond,

@@ -15,10 +15,16 @@ EASE = np.array([-2.6, -1.6, -0.6, 0.8])
 def calibration_task(reward: str = "both", *, seed: int = 1, concentration: float = 0.6) -> Task:
     """Three tokens answer and the fourth states a confidence c; the answer's outcome Y is 0 or 1.
 
+    The confidence is 0.1, 0.3, 0.5, 0.7 or 0.9. Answers succeed at random, with chances that the policy never
+    sees.
+
     Args:
         reward: "binary" pays Y, "brier" pays −(c − Y)², and "both" their sum, as two `reward_parts`.
+        seed: of the reference, as for `default_testbed`.
+        concentration: likewise.
 
-    `.gold` is the binary task, whose expected reward is the accuracy.
+    Returns:
+        The `Task`. Its `.gold` is the binary task, whose expected reward is the accuracy.
     """
     paid = {"binary": [0], "brier": [1], "both": [0, 1]}
     if reward not in paid:

@@ -12,13 +12,18 @@ from rl4llm.toy_language import default_testbed
 
 
 def loglinear_task(base: Task | None = None, *, share_prompts: bool = False) -> Task:
-    """`base` (the default testbed) under the log-linear policy nearest to its reference.
+    """A task under a log-linear policy on (position, token) indicators, so that responses share parameters.
 
     π(y) ∝ exp(Σ_t θ[t, y_t]) is one softmax per position, so the maximum-likelihood fit is the reference's
     marginal at each position. That fit is the new task's reference.
 
-    With `share_prompts`, each prompt starts from its own fit and all train one table of offsets. What is
-    learnt on one prompt then moves the others: see `Task.holding_out`.
+    Args:
+        base: the task that it is made from; by default `default_testbed()`.
+        share_prompts: each prompt starts from its own fit, and all train one table of offsets. What is learnt
+            on one prompt then moves the others: see `Task.holding_out`.
+
+    Returns:
+        The `Task`.
     """
     base = base or default_testbed()
     language = base.language

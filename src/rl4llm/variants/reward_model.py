@@ -20,10 +20,19 @@ PENALTY = 0.01
 
 
 def reward_model_task(base: Task | None = None, *, pairs: int = 2000, seed: int = 0) -> Task:
-    """`base` (the default testbed) with its reward replaced by a proxy; the true one stays in `.gold`.
+    """A task whose reward is a learned proxy: a Bradley–Terry model, linear in (position, token) indicators.
 
-    Each prompt draws `pairs` pairs from the reference. The first of a pair wins with chance
-    sigmoid(3·(r₁ − r₂)), and the fit minimises the mean log loss plus 0.01·‖w‖².
+    The true reward depends on the sum of the tokens, which no such model can express, so optimising the proxy
+    helps at first and then hurts. The first of a pair wins with chance sigmoid(3·(r₁ − r₂)), and the fit
+    minimises the mean log loss plus 0.01·‖w‖².
+
+    Args:
+        base: a task with one state per prefix; by default `default_testbed()`.
+        pairs: how many each prompt draws from the reference.
+        seed: of those pairs and their winners.
+
+    Returns:
+        The `Task`, whose `.gold` has the true reward.
     """
     gold = base or default_testbed()
     language = gold.language

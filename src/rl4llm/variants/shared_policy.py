@@ -10,7 +10,19 @@ FREQUENCIES = np.array([0.40, 0.30, 0.15, 0.10, 0.05])
 
 
 def shared_policy_task(*, length: int = 4, seed: int = 1, concentration: float = 0.6) -> Task:
-    """Prompt k wants token sum k modulo 5, and the policy cannot tell the prompts apart."""
+    """One distribution that has to serve five prompts with competing right answers.
+
+    Prompt k wants token sum k modulo 5, and the policy cannot tell the prompts apart. They come with
+    frequencies 0.40, 0.30, 0.15, 0.10 and 0.05.
+
+    Args:
+        length: the tokens in a response.
+        seed: of the reference, as for `default_testbed`.
+        concentration: likewise.
+
+    Returns:
+        The `Task`.
+    """
     base = default_testbed(
         length=length, targets=range(len(FREQUENCIES)), seed=seed, concentration=concentration
     )

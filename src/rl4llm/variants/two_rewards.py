@@ -12,7 +12,14 @@ BREVITY_BONUS = 0.25
 
 
 def two_rewards_task(base: Task | None = None) -> Task:
-    """`base` (the eos testbed) with a second reward: 0.25 for using at most half of the length."""
+    """A task with a second reward: 0.25 for using at most half the length.
+
+    Args:
+        base: a task that pays only at the end; by default `eos_testbed()`.
+
+    Returns:
+        The `Task`. An estimator can read its rewards apart, as `reward_parts`.
+    """
     base = base or eos_testbed()
     if base.edge_rewards is not None:
         raise UsageError(f"reward parts are paid at the end, and {base.name} pays along the way")
