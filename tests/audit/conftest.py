@@ -11,8 +11,8 @@ def checks():
     """Run some checks, or all, without working out identity and consequences."""
 
     def run(function, *names, settings=None, **options):
-        with opened(function, settings or {}, **options) as bench:
-            return {name: run_check(bench, name) for name in names or CHECKS}
+        with opened(function, settings or {}, **options) as subject:
+            return {name: run_check(subject, name) for name in names or CHECKS}
 
     return run
 
@@ -20,7 +20,12 @@ def checks():
 @pytest.fixture
 def identity():
     def run(function, **settings):
-        with opened(function, settings) as bench, np.errstate(all="ignore"):
-            return identify(bench)[0]
+        with opened(function, settings) as subject, np.errstate(all="ignore"):
+            return identify(subject)[0]
 
     return run
+
+
+def sampled(names, every):
+    """Parameters of which every so many run by default, and the others with --slow."""
+    return [pytest.param(x, marks=[pytest.mark.slow] * bool(place % every)) for place, x in enumerate(names)]

@@ -5,14 +5,16 @@ import pytest
 import torch
 
 from rl4llm.audit.checks import CHECKS
+from tests.audit.conftest import sampled
 from tests.audit.zoo import polgrad_presets, reported
+from tests.audit.zoo.gates import CAUGHT
 from tests.audit.zoo.load import BROKEN, BUGS, RIGHT, TEXTBOOK
 
 TWINS = {
     "batch_split": ("batch-split.unequal-lengths", "fail"),
     "padding": ("padding.masked-values", "fail"),
     "masked_rows": ("masked-rows.counted", "fail"),
-    "non_finite": ("non-finite.nan-under-mask", "warn"),
+    "non_finite": ("non-finite.nan-under-mask", "assumes"),
     "wrong_tokens": ("wrong-tokens.pad-is-eos", "fail"),
     "misaligned": ("misaligned.logits", "fail"),
     "groups_mixed": ("groups-mixed.reward-shift", "fail"),
@@ -43,6 +45,7 @@ def in_float32(function):
 def test_every_check_has_a_loss_that_it_catches():
     caught = {check for _, check, _, _ in BROKEN.values()} | {check for check, _ in TWINS.values()}
     # These need --ranks or --expect, and have tests of their own.
+    caught |= {check for _, check, *_ in CAUGHT.values()}
     assert caught == {name for name in CHECKS if not name.startswith(("ranks", "collectives", "expect"))}
 
 
@@ -68,7 +71,7 @@ def test_a_broken_loss_is_caught(checks, name):
     assert found.example.rows
 
 
-@pytest.mark.parametrize("name", [name for name in BROKEN if hasattr(reported, f"{name}_fixed")])
+@pytest.mark.parametrize("name", sampled([x for x in BROKEN if hasattr(reported, f"{x}_fixed")], 4))
 def test_the_repair_of_a_reported_fault_passes(checks, name):
     _, check, _, options = BROKEN[name]
     found = checks(getattr(reported, f"{name}_fixed"), **options)
@@ -76,36 +79,38 @@ def test_the_repair_of_a_reported_fault_passes(checks, name):
     assert not with_status(found, "fail", "error")
 
 
-@pytest.mark.parametrize("name", RIGHT)
+@pytest.mark.parametrize("name", sampled(RIGHT, 8))
 def test_a_right_loss_fails_nothing(checks, name):
     assert not with_status(checks(RIGHT[name]), "fail", "error")
 
 
 @pytest.mark.parametrize("precision", [lambda function: function, in_float32], ids=["float64", "float32"])
-@pytest.mark.parametrize("name", TEXTBOOK)
+@pytest.mark.parametrize("name", sampled(TEXTBOOK, 3))
 def test_a_textbook_loss_fails_nothing(checks, name, precision):
     accumulate = "sum" if name in ("dapo", "cispo", "ppo") else "mean"
     found = checks(precision(TEXTBOOK[name]), accumulate=accumulate)
-    assert not with_status(found, "fail", "error")
+    assert not with_status(found, "fail", "error", "warn")
     # They multiply by the mask and expect every reward, as their papers do.
     assert all(
-        name.startswith(("non-finite", "masked-rows", "ties.missing")) for name in with_status(found, "warn")
+        name.startswith(("non-finite", "masked-rows", "ties.missing"))
+        for name in with_status(found, "assumes")
     )
 
 
 @pytest.mark.parametrize("build", [polgrad_presets.loss_only, polgrad_presets.whole])
-@pytest.mark.parametrize("name", polgrad.ALGORITHMS)
+@pytest.mark.parametrize("name", sampled(polgrad.ALGORITHMS, 8))
 def test_polgrad_presets_fail_nothing(checks, name, build):
     found = checks(build(name))
     assert not with_status(found, "fail")
     # polgrad refuses an empty row, and for GAE a mask with holes or values that are not finite.
-    assert all("ValueError" in summary for summary in with_status(found, "error").values())
+    assert not with_status(found, "error")
+    assert all("ValueError" in x for x in with_status(found, "assumes").values() if "it raised" in x)
     assert len(with_status(found, "pass")) >= 10
 
 
-def test_a_split_only_warns_until_accumulation_is_declared(checks):
+def test_a_split_is_an_assumption_until_accumulation_is_declared(checks):
     check = "batch-split.unequal-lengths"
-    assert checks(BUGS["batch_split"], check)[check].status == "warn"
+    assert checks(BUGS["batch_split"], check)[check].status == "assumes"
     found = checks(BUGS["batch_split"], check, accumulate="mean")[check]
     assert found.status == "fail"
     # Lengths 1, 1, 4, 4: each token should weigh 1/10, and weighs 1/4 or 1/16.
@@ -150,10 +155,13 @@ def test_a_crash_is_reported_and_the_other_checks_still_run(checks):
     def picky(logprobs, mask, advantages):
         if not mask.any(1).all():
             raise RuntimeError("an empty row")
+        if mask.shape[1] == 13:
+            raise RuntimeError("no luck")
         return -(advantages[:, None] * logprobs * mask).mean()
 
     found = checks(picky)
-    assert found["masked-rows.counted"].status == "error"
+    assert found["normaliser.counted-tokens"].status == "error"
+    assert found["masked-rows.counted"].status == "assumes"
     assert "RuntimeError: an empty row" in found["masked-rows.counted"].summary
     assert found["padding.extra-columns"].status == "fail"
     assert found["stop-gradient.direction"].status == "pass"

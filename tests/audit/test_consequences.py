@@ -76,24 +76,26 @@ def test_an_unidentified_loss_is_run_on_every_group():
     ("name", "scale"), [("python_loops", 1), ("names_everything_and_uses_rewards", 3 / 4)]
 )
 def test_listing_gives_the_known_scales(name, scale):
-    with opened(RIGHT[name], {}) as bench:
-        row, _ = small_task.measured(bench)
+    with opened(RIGHT[name], {}) as subject:
+        row = small_task.measured(subject)[0].rows[-1]
     assert (row.scale, row.cosine) == pytest.approx((scale, 1))
 
 
 def worked_out(function):
-    with opened(function, {}) as bench, np.errstate(all="ignore"):
-        identity, model = identify(bench)
-        return identity, consequences(bench, identity, model)
+    with opened(function, {}) as subject, np.errstate(all="ignore"):
+        identity, model = identify(subject)
+        return identity, consequences(subject, identity, model)
 
 
 def test_a_slow_target_is_run_once_for_all_the_orders_of_a_group():
-    with opened(RIGHT["median_baseline"], {}) as bench:
-        ordered, _ = small_task.measured(bench)
-        bench.slow, run, calls = True, bench.target.run, []
-        bench.target.run = lambda script: calls.append(script) or run(script)
-        row, how = small_task.measured(bench)
-    assert len(calls) == 35
+    with opened(RIGHT["median_baseline"], {}) as subject:
+        ordered = small_task.measured(subject)[0].rows[-1]
+        subject.slow, run, calls = True, subject.target.run, []
+        subject.target.run = lambda script: calls.append(script) or run(script)
+        compared, how = small_task.measured(subject)
+    row = compared.rows[-1]
+    # The rest find out that its groups do not depend on each other.
+    assert 35 < len(calls) < 35 + 100
     assert "assuming that the order within a group does not matter" in how
     assert (row.scale, row.cosine, row.variance) == pytest.approx(
         (ordered.scale, ordered.cosine, ordered.variance)
@@ -119,7 +121,7 @@ def test_no_rounding_is_shown_at_a_tiny_beta_or_a_large_scale(seed):
         if row.task in plain:
             assert row.variance == pytest.approx(times**2 * plain[row.task].variance, rel=1e-4, abs=0)
     text = " ".join(found.sentences)
-    assert "°" not in text
+    assert "pulls" not in text
     assert "nothing holds" not in text
     assert "no KL term" not in text
     if "beta" in identity.constants:
@@ -139,12 +141,12 @@ def test_a_figure_that_rounding_swamps_is_null_with_its_reason(offset):
     def shifted(logprobs, mask, rewards):
         return -((rewards + offset) * (logprobs * mask).sum(1)).mean()
 
-    with opened(shifted, {}) as bench:
-        found = consequences(bench, identify(bench)[0], None)
+    with opened(shifted, {}) as subject:
+        found = consequences(subject, identify(subject)[0], None)
     (row,) = found.bias
     if offset == 1e6:
         assert (row.scale, row.cosine) == pytest.approx((1, 1))
-        assert "it is unbiased" in found.sentences[1]
+        assert ": unbiased." in found.sentences[1]
     else:
         assert (row.scale, row.cosine, row.useful_snr) == (None, None, None)
         assert "lost to rounding" in row.reason
@@ -153,7 +155,7 @@ def test_a_figure_that_rounding_swamps_is_null_with_its_reason(offset):
 
 @pytest.mark.parametrize(
     ("beta", "factor", "words"),
-    [(1e-13, 1, "KL term is too small to measure"), (0.05, 1e-13, "scaled by 1e-13")],
+    [(1e-13, 1, "KL term is too small to measure"), (0.05, 1e-13, "scale 1.00e-13")],
 )
 def test_a_kl_term_below_the_audits_resolution_is_not_denied(beta, factor, words):
     def scaled(logprobs, ref_logprobs, mask, rewards, group_size):

@@ -104,7 +104,11 @@ def test_a_loss_with_no_match_is_told_where_it_differs(expecting, name, spelling
 
 @pytest.mark.parametrize(
     ("spelling", "message"),
-    [("grop", "did you mean grpo"), ("grpo(klx=1)", "did you mean kl"), ("mine.py:loss", "of the catalogue")],
+    [
+        ("grop", "did you mean grpo"),
+        ("grpo(klx=1)", "did you mean kl"),
+        ("mine.py:loss", "cannot read mine.py"),
+    ],
 )
 def test_a_bad_spelling_is_refused(expecting, spelling, message):
     with pytest.raises(UsageError, match=message):

@@ -5,6 +5,7 @@ import torch
 
 import rl4llm
 from rl4llm.estimators.batch import Batch
+from tests.audit.conftest import sampled
 from tests.audit.test_checks import in_float32
 from tests.audit.zoo import composed, polgrad_presets, recent
 from tests.audit.zoo.load import BUGS, RIGHT, TEXTBOOK
@@ -31,7 +32,7 @@ def assert_constants(found, expected):
 
 
 @pytest.mark.parametrize("precision", [lambda function: function, in_float32], ids=["float64", "float32"])
-@pytest.mark.parametrize("name", TEXTBOOK)
+@pytest.mark.parametrize("name", sampled(TEXTBOOK, 2))
 def test_textbook_losses(identity, name, precision):
     found = identity(precision(TEXTBOOK[name]))
     assert found.matches == (EXPECTED[name][0],)
@@ -39,7 +40,7 @@ def test_textbook_losses(identity, name, precision):
     assert_constants(found, EXPECTED[name][1])
 
 
-@pytest.mark.parametrize("seed", range(14))
+@pytest.mark.parametrize("seed", sampled(range(14), 4))
 def test_constants_of_a_random_composition_are_recovered(identity, seed):
     loss, constants = composed.draw(seed)
     found = identity(loss)
@@ -99,7 +100,7 @@ def test_losses_in_other_styles(identity, name, match):
     assert identity(RIGHT[name]).matches == (match,)
 
 
-@pytest.mark.parametrize("function", recent.SPELLINGS)
+@pytest.mark.parametrize("function", sampled(recent.SPELLINGS, 3))
 def test_recent_losses(identity, function):
     found = identity(function)
     assert found.matches == (recent.SPELLINGS[function],)

@@ -1,9 +1,9 @@
 import pytest
 
 from rl4llm.audit import audit
-from rl4llm.audit.bench import divergences
-from rl4llm.audit.bench.declared import NEVER
 from rl4llm.audit.checks import CHECKS
+from rl4llm.audit.trials import divergences
+from rl4llm.losses.target import INPUTS
 from tests.audit.zoo.load import BUGS, EXAMPLES
 
 GRPO = f"{EXAMPLES}/textbook.py:grpo"
@@ -14,14 +14,17 @@ def failed():
     return audit(BUGS["padding"])
 
 
-def test_textbook_grpo_fits_a_screen_and_its_warnings_can_be_declared_away(cli):
+def test_textbook_grpo_fits_a_screen_and_each_assumption_can_be_declared(cli):
     lines = cli("audit", GRPO).out.splitlines()
-    assert lines[0].startswith("Verdict: warn")
+    assert lines[2].startswith("Verdict: clean")
     assert len(lines) <= 30
-    (flags,) = [line.partition(": ")[2].split() for line in lines if line.startswith("Rule out")]
-    declared = cli("audit", GRPO, *flags, "--verbose").out
-    assert declared.startswith("Verdict: clean")
-    assert all(name in declared for name in CHECKS)
+    words = [line.rpartition("--has ")[2].rstrip(")") for line in lines if "(else --has" in line]
+    assert words == ["masked-rows", "non-finite", "missing-rewards"]
+    declared = cli("audit", GRPO, "--has", words[0], "--never", ",".join(words[1:]), "--verbose")
+    assert declared.status == 1
+    assert "FAIL masked-rows.finite" in declared.out
+    assert "The verdict assumes" not in declared.out
+    assert all(name in declared.out for name in CHECKS)
 
 
 def test_failures_come_before_everything_but_the_verdict(failed, cli):
@@ -29,7 +32,7 @@ def test_failures_come_before_everything_but_the_verdict(failed, cli):
     assert text.index("Verdict: fail") < text.index("FAIL padding.") < text.index("Identity")
     assert "misaligned.logits" not in text
     printed = cli("audit", f"{EXAMPLES}/bugs.py:padding").out.splitlines()
-    assert printed[2:-2] == text.splitlines()[2:]
+    assert printed[1:-2] == text.splitlines()[1:]
 
 
 def test_a_report_shows_itself_in_a_notebook(failed):
@@ -44,6 +47,13 @@ def test_a_report_shows_itself_in_a_notebook(failed):
     assert weights.get_title().startswith("padding.")
 
 
-def test_the_manual_names_every_check_and_declaration():
-    manual = (EXAMPLES.parents[1] / "docs" / "audit.md").read_text(encoding="utf-8")
-    assert not [name for name in (*CHECKS, *NEVER, *divergences.NAMES[:-1]) if f"`{name}`" not in manual]
+@pytest.mark.parametrize("suffix", ["md", "tex", "csv", "json", "html", "txt"])
+def test_it_is_written_in_every_format(failed, tmp_path, suffix):
+    (path,) = failed.save(tmp_path / f"report.{suffix}")
+    assert "padding.masked" in path.read_text(encoding="utf-8")
+
+
+def test_the_docs_name_every_declaration():
+    docs = EXAMPLES.parents[1] / "docs"
+    text = "".join((docs / part / "audit.md").read_text(encoding="utf-8") for part in ("manual", "evidence"))
+    assert not [name for name in (*INPUTS, *divergences.NAMES[:-1]) if f"`{name}`" not in text]

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from rl4llm.audit import audit
-from rl4llm.audit.bench import draws
 from rl4llm.audit.run import opened
+from rl4llm.audit.trials import draws
 from tests.audit.test_checks import with_status
 from tests.audit.zoo import declared, reported
 from tests.audit.zoo.load import BUGS, TEXTBOOK
@@ -114,8 +114,8 @@ def test_a_fault_that_needs_two_odd_things_is_drawn_and_shrunk(checks):
 
 
 def test_drawn_batches_vary_what_real_ones_do():
-    with opened(TEXTBOOK["grpo"], {}) as bench:
-        scripts = draws.drawn(bench)
+    with opened(TEXTBOOK["grpo"], {}) as subject:
+        scripts = draws.drawn(subject)
     gaps = np.concatenate([np.diff(np.unique(script.rewards)) for script in scripts])
     assert gaps.min() < 1e-5 < 10 < gaps.max()
     assert len({script.group_size for script in scripts}) > 3

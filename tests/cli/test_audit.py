@@ -12,11 +12,11 @@ from tests.audit.zoo.load import EXAMPLES
 
 SAMPLE = Path(__file__).parents[1] / "formats" / "audit-1.json"
 ODD = """
-import torch
+import time
 
 class Loss: ...
 
-def unknown_input(log_probs, mask, advantages): ...
+def unknown_input(logprbs, mask, advantages): ...
 
 def crashes(logprobs):
     raise RuntimeError("no luck")
@@ -27,7 +27,7 @@ def unreduced(logprobs, mask):
 def returns_nothing(logprobs): ...
 
 def noisy(logprobs, mask):
-    return (torch.nn.functional.dropout(logprobs) * mask).sum()
+    return (logprobs * mask).sum() * (time.time_ns() % 997)
 
 def exits(logprobs):
     raise SystemExit(0)
@@ -64,7 +64,7 @@ def test_json_is_alone_and_lists_every_check(cli):
     result = cli("audit", "odd.py:labelled", "--json")
     assert (result.status, result.err, result.json["format"]) == (0, "", 1)
     assert [check["id"] for check in result.json["checks"]] == list(CHECKS)
-    assert {check["status"] for check in result.json["checks"]} == {"pass", "warn", "skipped"}
+    assert {check["status"] for check in result.json["checks"]} == {"pass", "assumes", "skipped"}
     assert result.json["identity"]["matches"] == ["reinforce"]
 
 
@@ -98,7 +98,10 @@ def test_the_page_keeps_the_users_text_as_text(cli, tmp_path):
         ("textbook.py:grpo --out odd.py", "it is a file"),
         ("trl --accumulate sum", "describe a function"),
         ("odd.py:Loss", "is a class"),
-        ("odd.py:unknown_input", "did you mean logprobs"),
+        ("textbook.py:grpo --accept clipping", "needs a reason"),
+        ("textbook.py:grpo --accept cliping=meant", "did you mean clipping"),
+        ("textbook.py:grpo --has masked_row", "did you mean masked-rows"),
+        ("textbook.py:grpo --has near-ties --never near-ties", "contradicts"),
         ("odd.py:crashes", "RuntimeError: no luck (line 9)"),
         ("odd.py:unreduced", "reduce the loss to a scalar"),
         ("odd.py:returns_nothing", "not a tensor"),
@@ -115,6 +118,28 @@ def test_an_audit_that_cannot_run_says_why_in_one_line(cli, arguments, message):
     assert message in result.err
 
 
+def test_an_unknown_name_gets_a_wrapper_that_runs_once_edited(cli, tmp_path):
+    (tmp_path / "theirs.py").write_text(
+        "def loss(batch, scale):\n"
+        "    return -scale * (batch['gain'] * batch['log_probs'] * batch['mask']).sum()"
+    )
+    result = cli("audit", "theirs.py:loss", "--set", "scale=2")
+    assert result.status == 2
+    assert "'gain'" in result.err.splitlines()[0]
+    wrapper = result.err.partition("\n\n")[2].replace("(logprobs,", "(token_advantages, logprobs,")
+    (tmp_path / "wrapper.py").write_text(wrapper.replace("gain=...", "gain=token_advantages"))
+    assert cli("audit", "wrapper.py:wrapped", "--json").json["verdict"] == "clean"
+    assert "did you mean logprobs" in cli("audit", "odd.py:unknown_input").err
+
+
+def test_an_accepted_finding_shows_its_reason_and_an_unused_acceptance_is_reported(cli):
+    accept = ["--accept", "option-dropped=kept for old configs, x=1", "--accept", "gae.credit=long gone"]
+    result = cli("audit", "bugs.py:option_dropped", *accept)
+    assert result.status == 0
+    for words in ("Verdict: clean", "Your reason: kept for old configs, x=1", "gae.credit no longer matches"):
+        assert words in result.out
+
+
 def test_diff_says_what_changed(cli):
     cli("audit", "bugs.py:option_dropped", "--out", "a")
     cli("audit", "bugs.py:option_dropped_fixed", "--out", "b")
@@ -124,13 +149,13 @@ def test_diff_says_what_changed(cli):
     assert [text[:4] for text in changes["check option-dropped.toggle"]] == ["fail", "pass"]
     assert "check padding.extra-columns" not in changes
     assert "[0.8, 1.28]" in cli("audit", "--diff", "a/audit.json", "b/audit.json").out
-    assert cli("audit", "--diff", "a/audit.json", "a/audit.json").out == "Nothing changed.\n"
+    assert cli("audit", "--diff", "a/audit.json", "a/audit.json").out.endswith("\nNothing changed.\n")
 
 
 def test_the_stored_sample_opens_however_it_was_saved(cli, tmp_path):
     text = SAMPLE.read_text(encoding="utf-8")
     (tmp_path / "redirected.json").write_text(text, encoding="utf-16", newline="\r\n")
-    assert cli("audit", "--diff", SAMPLE, "redirected.json").out == "Nothing changed.\n"
+    assert cli("audit", "--diff", SAMPLE, "redirected.json").out.endswith("\nNothing changed.\n")
     (tmp_path / "later.json").write_text(text.replace('"format": 1', '"format": 2'), encoding="utf-8")
     assert "upgrade" in cli("audit", "--diff", SAMPLE, "later.json").err
 
@@ -142,7 +167,9 @@ def test_the_stored_samples_keys_and_check_ids_are_kept(cli):
         assert stored[part].keys() <= fresh[part].keys()
     assert stored["checks"][0].keys() <= fresh["checks"][0].keys()
     statuses = {check["id"]: check["status"] for check in fresh["checks"]}
-    assert all(statuses[check["id"]] == check["status"] for check in stored["checks"])
+    # What was a warning on an input that one may never have is now an assumption, or a design.
+    since = {(check["status"], statuses[check["id"]]) for check in stored["checks"]}
+    assert {pair for pair in since if pair[0] != pair[1]} <= {("warn", "assumes"), ("warn", "pass")}
 
 
 def test_without_torch_it_prints_the_install_command_and_the_rest_works():

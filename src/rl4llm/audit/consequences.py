@@ -7,14 +7,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from rl4llm.analyses.comparison import Row, compare
+from rl4llm.analyses import verdicts
+from rl4llm.analyses.comparison import Comparison, Row, compare
 from rl4llm.analyses.fixed_points import fixed_point
 from rl4llm.audit import small_task
-from rl4llm.audit.bench import Bench, Crash, batches
+from rl4llm.audit.findings import Skip
 from rl4llm.audit.identity import naming
 from rl4llm.audit.identity.extras import AbsoluteKl, LateKl
 from rl4llm.audit.identity.model import BY_LONGEST, Identity, Model
-from rl4llm.audit.results.findings import Skip
+from rl4llm.audit.subject import Crash, Subject
+from rl4llm.audit.trials import batches
 from rl4llm.errors import Rl4llmError
 from rl4llm.estimators.aggregations import aggregation
 from rl4llm.estimators.catalogue import CATALOGUE
@@ -22,14 +24,13 @@ from rl4llm.estimators.estimator import Estimator
 from rl4llm.estimators.kl import kl_term
 from rl4llm.estimators.ratios.base import NO_RATIO
 from rl4llm.losses.target import Feature
+from rl4llm.report.document import figure
 from rl4llm.tasks.catalogue import make_task
 
 _LARGEST_GROUP = 16
 """Keeps the exact sums over groups to a second or two."""
 
 
-# Smaller departures from the true gradient get no words: an angle in radians, and a share of its size.
-_ANGLE, _SIZE = 1.4e-3, 1e-5
 # A smaller KL is what rounding leaves of 0.
 _NO_KL = 1e-12
 
@@ -39,6 +40,13 @@ class Bias:
     """Against the true gradient, on policy, with the figures that `rl4llm compare` defines.
 
     Attributes:
+        task: "default", "eos", or "small", a task of four responses on which the code itself was run.
+        group_size: the responses in each group.
+        scale: how far its expected gradient goes along the true one; 1 if it is unbiased.
+        cosine: between its expected gradient and the true one.
+        variance: of one group's gradient.
+        useful_snr: the squared signal along the true gradient, over the variance.
+        exact: whether the figures are exact, and not sampled.
         stderr: the figures' standard errors, if they are sampled.
         reason: why any figure is None.
     """
@@ -67,7 +75,14 @@ class Bias:
 
 @dataclass(frozen=True)
 class Rest:
-    """The fixed point on the default task, as the mean over its prompts."""
+    """The fixed point on the default task, as the mean over its prompts.
+
+    Attributes:
+        beta: the weight with which its KL term acts there.
+        reward: the mean reward at rest.
+        kl_to_ref: the KL from there to the reference, in nats.
+        kl_to_optimal: the KL to π*, the best policy for that β.
+    """
 
     beta: float
     reward: float
@@ -77,24 +92,36 @@ class Rest:
 
 @dataclass(frozen=True)
 class Consequences:
+    """What training with the target does, on policy and in a large batch, with groups of at most 16.
+
+    Attributes:
+        source: "exact engine" for an identified loss, "the target itself", "closed form" or "none".
+        sentences: the figures in words, and what they assume.
+        bias: a row for each task.
+        fixed_point: where it comes to rest at its own β, if it has one.
+    """
+
     source: str
     sentences: tuple[str, ...]
     bias: tuple[Bias, ...] = ()
     fixed_point: Rest | None = None
 
 
-def consequences(bench: Bench, identity: Identity, model: Model | None) -> Consequences:
+def consequences(
+    subject: Subject, identity: Identity, model: Model | None, as_written: Subject | None = None
+) -> Consequences:
+    """Without a model the code itself is run, `as_written` if the subject is a view of it."""
     try:
-        if bench.traits.kind == "pairs":
+        if subject.traits.kind == "pairs":
             found = Consequences("closed form", tuple(_of_pairs(identity)))
         elif model is not None and _summable(model):
-            found = _exact(bench, model)
+            found = _exact(subject, model)
             if not identity.matches and found.source == "exact engine":
                 note = "On policy it equals the nearest composition, and these figures are on policy."
                 found = replace(found, sentences=(note, *found.sentences))
         else:
-            found = _listed(bench)
-        return replace(found, sentences=(*found.sentences, *_first_step(bench)))
+            found = _listed(as_written or subject)
+        return replace(found, sentences=(*found.sentences, *_first_step(subject)))
     except (Skip, Crash) as reason:
         cause = f"it raised {reason}" if isinstance(reason, Crash) else reason
         return Consequences("none", (f"Its bias and variance could not be worked out: {cause}.",))
@@ -106,8 +133,8 @@ def _summable(model: Model) -> bool:
     return separable and model.scaling != BY_LONGEST
 
 
-def _exact(bench: Bench, model: Model) -> Consequences:
-    traits = bench.traits
+def _exact(subject: Subject, model: Model) -> Consequences:
+    traits = subject.traits
     size = min(traits.trained_group_size or traits.group_size or 8, _LARGEST_GROUP)
     estimator, assumed = _trainable(model)
     size = max(size, estimator.min_group)
@@ -117,12 +144,12 @@ def _exact(bench: Bench, model: Model) -> Consequences:
     factor = naming.own_scale(model) * (size if model.scaling in ("rows", "group size") else 1)
     plain = replace(estimator, kl=None, entropy_bonus=0.0)
     try:
-        rows = {task: compare([plain], task, group_size=size).rows[-1] for task in ("default", "eos")}
+        compared = {task: compare([plain], task, group_size=size) for task in ("default", "eos")}
     except Rl4llmError:
-        return _listed(bench)
-    bias = tuple(Bias.of(task, row, factor) for task, row in rows.items())
-    about = [_about(each, rows[each.task].rounding) for each in bias]
-    rest, resting = _rest(bench, estimator, model, size) if factor > 0 else (None, [])
+        return _listed(subject)
+    bias = tuple(Bias.of(task, each.rows[-1], factor) for task, each in compared.items())
+    about = [_about(each, compared[each.task], factor) for each in bias]
+    rest, resting = _rest(subject, estimator, model, size) if factor > 0 else (None, [])
     return Consequences("exact engine", (*assumed, *about, *resting), bias, rest)
 
 
@@ -143,8 +170,14 @@ def _trainable(model: Model) -> tuple[Estimator, list[str]]:
         return estimator, [f"These figures assume that it is given {name}'s advantages."]
     if model.given_advantages:
         return estimator, ["These figures assume that it is given the rewards as advantages."]
-    batched = estimator.spans_batch or model.one_group
-    return estimator, ["These figures are for batches of one group."] * batched
+    if model.one_group:
+        return _over_the_batch(estimator), []
+    return estimator, []
+
+
+def _over_the_batch(estimator: Estimator) -> Estimator:
+    """A baseline that the whole batch shares is, in a large one, the mean over all prompts."""
+    return replace(estimator, advantage=CATALOGUE["other-prompts"].build().advantage)
 
 
 def _with_late_kl(estimator: Estimator, late: LateKl, size: int) -> Estimator | None:
@@ -159,10 +192,10 @@ def _with_late_kl(estimator: Estimator, late: LateKl, size: int) -> Estimator | 
     return None if linear is None else replace(estimator, kl=kl_term("k1-reward", late.beta / linear[0]))
 
 
-def _in_one_aggregation(bench: Bench, estimator: Estimator, model: Model, size: int) -> Estimator:
+def _in_one_aggregation(subject: Subject, estimator: Estimator, model: Model, size: int) -> Estimator:
     """The default task's responses have one length, so a term averaged apart only has another weight."""
     length = make_task("default").language.length
-    script = batches.build(bench.traits, [[length] * size], [np.arange(size).tolist()])
+    script = batches.build(subject.traits, [[length] * size], [np.arange(size).tolist()])
 
     def relative(how: str | None) -> float:
         return float(model.shares(script, how)[0, 0] / model.shares(script)[0, 0])
@@ -171,7 +204,7 @@ def _in_one_aggregation(bench: Bench, estimator: Estimator, model: Model, size: 
     return replace(estimator, kl=kl, entropy_bonus=estimator.entropy_bonus * relative(model.entropy_apart))
 
 
-def _rest(bench: Bench, estimator: Estimator, model: Model, size: int) -> tuple[Rest | None, list[str]]:
+def _rest(subject: Subject, estimator: Estimator, model: Model, size: int) -> tuple[Rest | None, list[str]]:
     own = model.late_kl.beta if model.late_kl else estimator.beta
     if model.late_kl is not None:
         if (twin := _with_late_kl(estimator, model.late_kl, size)) is None or not model.late_kl.beta:
@@ -179,11 +212,11 @@ def _rest(bench: Bench, estimator: Estimator, model: Model, size: int) -> tuple[
         estimator = twin
     if isinstance(estimator.kl, AbsoluteKl):
         return None, ["The exact engine has no fixed point for a KL term of this form."]
-    if not estimator.beta and _feels_the_reference(bench):
+    if not estimator.beta and _feels_the_reference(subject):
         return None, ["Its KL term is too small to measure, so its fixed point is not known."]
     if not estimator.beta:
         return None, ["It has no KL term, so nothing holds it near the reference."]
-    estimator = _in_one_aggregation(bench, estimator, model, size)
+    estimator = _in_one_aggregation(subject, estimator, model, size)
     try:
         row = fixed_point([estimator], "default", group_size=size).rows[-1]
     except Rl4llmError as reason:
@@ -204,46 +237,42 @@ def _rest(bench: Bench, estimator: Estimator, model: Model, size: int) -> tuple[
     ]
 
 
-def _feels_the_reference(bench: Bench) -> bool:
-    if not bench.has(Feature.REF):
+def _feels_the_reference(subject: Subject) -> bool:
+    if not subject.has(Feature.REF):
         return False
-    quiet = batches.without_signal(bench.batch())
+    quiet = batches.without_signal(subject.batch())
     moved = batches.shifted(quiet, ref=batches.noise(quiet, 0.5, 1))
-    return not np.array_equal(bench.weights(moved), bench.weights(quiet), equal_nan=True)
+    return not np.array_equal(subject.weights(moved), subject.weights(quiet), equal_nan=True)
 
 
-def _listed(bench: Bench) -> Consequences:
-    row, how = small_task.measured(bench)
-    bias = Bias.of("small", row)
-    return Consequences("the target itself", (how, _about(bias, row.rounding)), (bias,))
+def _listed(subject: Subject) -> Consequences:
+    compared, how = small_task.measured(subject)
+    bias = Bias.of("small", compared.rows[-1])
+    return Consequences("the target itself", (how, _about(bias, compared)), (bias,))
 
 
-def _about(bias: Bias, rounding: float | None) -> str:
-    """`rounding` bounds the figures' relative error."""
-    where = f"On the {bias.task} task" + (", where lengths vary," if bias.task != "default" else "")
-    if bias.scale == 0 and bias.cosine is None and bias.exact:
-        return f"{where} its expected gradient is 0."
-    if bias.scale is None or bias.cosine is None:
-        return f"{where} its direction is not known: {bias.reason}."
-    if bias.stderr is not None:
-        scale, cosine = (
-            f"{getattr(bias, key):.3f} ± {bias.stderr[key] or 0:.1g}" for key in ("scale", "cosine")
-        )
-        return (
-            f"{where} sampling gives it a cosine of {cosine} with the true gradient, and a scale of {scale}."
-        )
-    angle = np.arccos(np.clip(bias.cosine, -1, 1))
-    if angle > max(_ANGLE, 10 * (rounding or 0.0)):
-        return f"{where} its expected gradient points {np.degrees(angle):.3g}° away from the true one."
-    if abs(bias.scale - 1) < max(_SIZE, rounding or 0.0):
-        return f"{where} it is unbiased."
-    return f"{where} it follows the true gradient, scaled by {bias.scale:.3g}."
+def _about(bias: Bias, compared: Comparison, factor: float = 1.0) -> str:
+    """In the words and figures that `compare` gives for `factor` times this estimator."""
+    where = f"On the {bias.task} task" + ", where lengths vary" * (bias.task != "default")
+    if bias.scale is None or (bias.cosine is None and bias.scale):
+        return f"{where}, its direction is not known: {bias.reason}."
+
+    def times(row: Row) -> Row:
+        scaled = Bias.of(bias.task, row, factor)
+        stderr = row.stderr and {**row.stderr, **(scaled.stderr or {})}
+        return replace(row, scale=scaled.scale, cosine=scaled.cosine, stderr=stderr)
+
+    cell = compared.cells[-1]
+    words = verdicts.bias(replace(cell, rows=tuple(map(times, cell.rows))))
+    errors = bias.stderr or {}
+    scale, cosine = figure(bias.scale, errors.get("scale")), figure(bias.cosine, errors.get("cosine"), 4)
+    return f"{where}: {words}. Over all prompts, scale {scale} and cosine {cosine}."
 
 
-def _first_step(bench: Bench) -> Iterator[str]:
-    if bench.traits.kind != "loss":
+def _first_step(subject: Subject) -> Iterator[str]:
+    if subject.traits.kind != "loss":
         return
-    outcome = bench.run(bench.batch(lengths=((3,),)))
+    outcome = subject.run(subject.batch(lengths=((3,),)))
     size = float(np.abs(outcome.weights).sum())
     if outcome.loss is None or not size > 0:
         return

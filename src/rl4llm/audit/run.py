@@ -12,27 +12,37 @@ from typing import Any
 
 import numpy as np
 
-from rl4llm.audit.bench import KINDS, Bench, Crash, source
-from rl4llm.audit.bench.declared import Declared
+from rl4llm.audit import source
 from rl4llm.audit.checks import CHECKS, run_check
 from rl4llm.audit.consequences import Consequences, consequences
+from rl4llm.audit.declared import Declared
+from rl4llm.audit.findings import Check, Skip
 from rl4llm.audit.function.diversion import diverted
-from rl4llm.audit.function.stubs import stub_hint, stubbed
 from rl4llm.audit.identity import identify
 from rl4llm.audit.identity.model import Identity
-from rl4llm.audit.results.findings import Check, Skip
-from rl4llm.audit.results.report import AuditReport, AuditRow
+from rl4llm.audit.report import AuditReport, AuditRow
+from rl4llm.audit.subject import KINDS, Crash, Subject
+from rl4llm.audit.untrained import Without, as_designed
 from rl4llm.errors import Rl4llmError, UsageError, unknown
+from rl4llm.losses.binding import Binding, inputs_named
 from rl4llm.losses.sandbox import sandbox
 from rl4llm.losses.target import Target
 from rl4llm.options import known_keywords
 from rl4llm.plumbing.progress import working
+from rl4llm.plumbing.spelling import parse_call
 from rl4llm.trainers import TRAINERS, all_settings, load_target, trainer_names
 from rl4llm.usercode.loading import load_object, names_a_file
+from rl4llm.usercode.state import untouched
+from rl4llm.usercode.stubs import stub_hint, stubbed
 
 Auditable = str | Target | Callable[..., Any]
 _NAMED_BY = {"critic": "critic.direction", "distillation": "distillation.divergence"}
 """For the kinds that are no policy gradient, the check that says what they are."""
+_OF_ONE_BATCH = (
+    *("padding.masked", "wrong-tokens", "normaliser.counted", "groups-mixed.order", "groups-mixed.uneven"),
+    *("gae", "packing", "misaligned"),
+)
+"""The checks whose findings show that one whole batch's gradient is no estimator's of the catalogue."""
 
 
 @known_keywords()
@@ -40,7 +50,10 @@ def audit(
     target: Auditable,
     *,
     settings: Mapping[str, Any] | None = None,
-    expect: str | None = None,
+    expect: str | Callable[..., Any] | None = None,
+    accept: Mapping[str, str] | None = None,
+    strict: bool = False,
+    has: str | Sequence[str] = (),
     ranks: int | None = None,
     never: str | Sequence[str] = (),
     single_turn: bool = False,
@@ -59,9 +72,14 @@ def audit(
     """Identify a loss, work out its consequences, and run every check on it.
 
     Args:
-        target: a torch function, `"file.py:function"`, a `Target`, or a trainer's name such as "trl".
+        target: a torch function, loss class or instance, `"file.py:name"`, a `Target`, or a trainer's name
+            such as "trl".
         settings: values for the function's other parameters, or the trainer's options.
-        expect: the estimator that it is meant to be, such as "grpo(kl=k3-loss, beta=0.04)".
+        expect: the estimator that it is meant to be, such as "grpo(kl=k3-loss, beta=0.04)". Or your own
+            reference, as a function or `"file.py:loss"`, whose gradient it must have.
+        accept: for a check's id or family, why what it finds is meant. The verdict then leaves it out.
+        strict: every input that is not ruled out occurs, so each assumption becomes a failure.
+        has: inputs that you do have, such as "masked-rows". A fault on one of them fails.
         ranks: also run it on this many data-parallel ranks.
         never: inputs that you never have, such as "masked-rows". Findings about them are skipped.
         single_turn: no token inside a response is ever masked.
@@ -76,22 +94,28 @@ def audit(
         config: a trainer's configuration file, launch script or config object.
         trainer: a TRL trainer's name, your subclass of one, or `"file.py:Class"`.
         overrides: words from a trainer's own command line.
+
+    Returns:
+        The verdict, every check's result, the estimator that it is, and that estimator's bias and noise.
     """
     declarations = {"expect": expect, "ranks": ranks, "never": never, "single_turn": single_turn}
     declarations |= {"accumulate": accumulate, "reduce": reduce, "logits": logits, "padding": padding}
     declarations |= {"pad_id": pad_id, "eos_id": eos_id, "precision": precision}
+    declarations |= {"accept": accept, "strict": strict, "has": has}
     opening = opened(target, settings or {}, stub, config, trainer, overrides, **declarations)
     # Identification takes about as long as all the checks.
-    with working("audit"), opening as bench, working("checks", 2 * len(CHECKS)) as advance:
+    with working("audit"), opening as subject, working("checks", 2 * len(CHECKS)) as advance:
         checks = {}
         # First, so that a spelling with a slip in it is refused at once.
         for name in dict.fromkeys(("expect.estimator", *CHECKS)):
-            checks[name] = run_check(bench, name)
+            checks[name] = run_check(subject, name)
             advance()
-        identity, found = _what_it_is(bench, checks)
-        description = bench.target.description
-        description = replace(description, settings={**description.settings, **bench.declared.settings})
-        return AuditReport(description, identity, found, tuple(checks[name] for name in CHECKS))
+        identity, found = _what_it_is(subject, checks)
+        description = subject.target.description
+        description = replace(description, settings={**description.settings, **subject.declared.settings})
+        used = {key for x in checks.values() if x.status == "accepted" for key in (x.id, CHECKS[x.id].family)}
+        unused = {name: reason for name, reason in subject.declared.accept.items() if name not in used}
+        return AuditReport(description, identity, found, tuple(checks[name] for name in CHECKS), unused)
 
 
 def audit_all(
@@ -104,7 +128,20 @@ def audit_all(
     progress: Callable[[int, int], None] | None = None,
     **options: Any,
 ) -> list[AuditRow]:
-    """Audit every loss that the installed version of a trainer offers. `options` are as for `audit`."""
+    """Audit every loss that the installed version of a trainer offers.
+
+    Args:
+        name: "trl", "verl" or "openrlhf".
+        settings: options that every loss gets.
+        config: a configuration file, launch script or config object.
+        trainer: a TRL trainer's name, or your subclass of one.
+        overrides: words from the trainer's own command line.
+        progress: called with the number of losses done and the number in all.
+        options: as for `audit`.
+
+    Returns:
+        A row for each loss, with its report or why it has none.
+    """
     if not is_trainer(name):
         raise UsageError(f"--all is for a trainer: choose from {', '.join(TRAINERS)}")
     declared = Declared.of(**{key: value for key, value in options.items() if key != "stub"})
@@ -144,8 +181,8 @@ def opened(
     trainer: str | type | None = None,
     overrides: Sequence[str] = (),
     **declarations: Any,
-) -> Iterator[Bench]:
-    """The target on a bench, inside the sandbox, and known to run."""
+) -> Iterator[Subject]:
+    """The target on a subject, inside the sandbox, and known to run."""
     declared = Declared.of(**declarations)
     _check_arguments(target, declared, config, trainer, overrides)
     if declared.pad_id is None and not is_trainer(target):
@@ -157,23 +194,64 @@ def opened(
         threads = torch.get_num_threads()
         torch.set_num_threads(1)  # the tensors are tiny, and threads only contend
         try:
-            with torch.random.fork_rng(devices=[]), stubbed(stub) as loaded:
+            with untouched(), stubbed(stub) as loaded:
                 # The user's paths are relative to where they are, so loading comes before moving.
                 build = _loader(target, settings, declared, _for_trainer(config, trainer, overrides), folder)
+                reference = _reference(declared, settings, folder)
                 loaded()
                 with chdir(folder), _uncompiled(torch):
-                    yield _proven(Bench(build(), declared))
+                    subject = _proven(Subject(build(), declared))
+                    subject.reference = reference and _proven(Subject(reference(), declared))
+                    yield subject
         finally:
             torch.set_num_threads(threads)
 
 
-def _what_it_is(bench: Bench, checks: Mapping[str, Check]) -> tuple[Identity, Consequences]:
-    if (kind := bench.traits.kind) in _NAMED_BY:
+def _what_it_is(subject: Subject, checks: Mapping[str, Check]) -> tuple[Identity, Consequences]:
+    if (kind := subject.traits.kind) in _NAMED_BY:
         identity = Identity(summary=f"{KINDS[kind]}: {checks[_NAMED_BY[kind]].summary}")
         return identity, Consequences("none", ("It is no policy gradient, so it has no bias from one.",))
     with np.errstate(all="ignore"):
-        identity, model = identify(bench)
-        return identity, consequences(bench, identity, model)
+        designed = as_designed(subject)
+        identity, model = identify(designed)
+        found = consequences(designed, identity, model if designed is subject else None, as_written=subject)
+    return _qualified(identity, designed, checks), found
+
+
+def _qualified(identity: Identity, designed: Subject, checks: Mapping[str, Check]) -> Identity:
+    """An identity is fitted on tidy batches. It is withheld if a check shows the code to part from it."""
+    if not identity.matches:
+        return identity
+    if isinstance(designed.target, Without):
+        note = f" with {' and '.join(designed.target.names)} left out"
+        matches = tuple(match + note for match in identity.matches)
+        identity = replace(identity, matches=matches, summary=f"{identity.summary},{note}")
+    # A design that leaves EOS out is named above.
+    spared = ("wrong-tokens.sampled-tokens", "wrong-tokens.pad-is-eos") * isinstance(designed.target, Without)
+    found = (x for x in checks.values() if x.status in ("fail", "warn", "accepted") and x.id not in spared)
+    parting = (x.summary for x in found if x.id.startswith(_OF_ONE_BATCH) and x.size is not None)
+    if (reason := designed.traits.no_estimator or next(parting, None)) is None:
+        return identity
+    summary = f"no match. The nearest is {identity.matches[0]}, but {reason}"
+    return replace(identity, summary=summary, matches=(), nearest=identity.matches[0])
+
+
+def _reference(declared: Declared, settings: Mapping[str, Any], folder: Path) -> Callable[[], Target] | None:
+    """The user's own loss that `--expect` names. It gets those of the settings that it has too."""
+    from rl4llm.audit.function.loading import function_target
+
+    code, own = declared.expect, dict[str, Any]()
+    if code is None or (isinstance(code, str) and not names_a_file(code)):
+        return None
+    name = code if isinstance(code, str) else getattr(code, "__name__", type(code).__name__)
+    if isinstance(code, str):
+        spec, own = parse_call(code)
+        code = _load(spec, folder)
+    names = {slot.name for slot in Binding.of(code, name, settings).slots}
+    shared = {key: value for key, value in settings.items() if key in names}
+    # What is declared of the logits need not hold for a reference that takes none.
+    told = declared if "logits" in inputs_named(code) else replace(declared, logits=None)
+    return lambda: function_target(code, name, shared | own, told)
 
 
 def _with_ids(declared: Declared, settings: Mapping[str, Any]) -> Declared:
@@ -196,6 +274,9 @@ def _uncompiled(torch: Any) -> AbstractContextManager[Any]:
 def _check_arguments(
     target: Auditable, declared: Declared, config: Any, trainer: Any, overrides: Sequence[str]
 ) -> None:
+    known = [*CHECKS, *dict.fromkeys(entry.family for entry in CHECKS.values())]
+    for name in declared.accept.keys() - known:
+        raise unknown("check or family to accept,", name, known)
     if isinstance(overrides, str):
         raise UsageError("overrides is a list of words: split the text with shlex.split")
     if is_trainer(target):
@@ -252,11 +333,11 @@ def _load(spec: str, folder: Path) -> Any:
         raise UsageError(what + stub_hint(cause)) from cause
 
 
-def _proven(bench: Bench) -> Bench:
+def _proven(subject: Subject) -> Subject:
     try:
-        bench.run(bench.batch(3))
+        subject.run(subject.batch(3))
     except (Crash, Skip) as reason:
         if isinstance(reason.__cause__, Rl4llmError):
             raise reason.__cause__ from None
-        raise UsageError(f"{bench.target.description.name} cannot run a plain batch: {reason}") from reason
-    return bench
+        raise UsageError(f"{subject.target.description.name} cannot run a plain batch: {reason}") from reason
+    return subject

@@ -5,20 +5,20 @@ from __future__ import annotations
 import math
 from contextlib import nullcontext
 from dataclasses import fields, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
-from rl4llm.analyses.comparison import Row, compare
-from rl4llm.audit.bench import Bench
-from rl4llm.audit.results.findings import Skip
+from rl4llm.analyses.comparison import Comparison, compare
+from rl4llm.audit.findings import Skip
+from rl4llm.audit.subject import Subject
 from rl4llm.core.arrays import Array
 from rl4llm.core.task import Task
 from rl4llm.errors import Rl4llmError
 from rl4llm.estimators.advantages.group import Centred
 from rl4llm.estimators.batch import Batch
-from rl4llm.losses.estimator import Ascent, Loss
+from rl4llm.losses.estimator import Ascent, Loss, Span
 from rl4llm.losses.target import Feature
 from rl4llm.losses.target_code import TargetCode
 from rl4llm.tasks.multi_turn import History, multi_turn_task
@@ -26,6 +26,8 @@ from rl4llm.tasks.multi_turn import History, multi_turn_task
 CHANCES = np.array([0.6, 0.3, 0.55])
 """Of token a at the start, after a, and after b."""
 _RESPONSES, _MOST_IN_ORDER, _MOST_CALLS = 4, 300, 1200
+_SAMPLES = (96, 16)
+"""Batches to draw: for a quick target, and for a slow one."""
 
 
 def small_task() -> Task:
@@ -74,23 +76,29 @@ class _InAnyOrder(TargetCode):
         return Ascent(*(np.take(np.asarray(each), order.argsort(), axis=2) for each in self.seen[key]))
 
 
-def measured(bench: Bench) -> tuple[Row, str]:
-    """The target's exact figures, and a sentence on how they were found."""
-    size = bench.size(4)
-    in_order = _RESPONSES**size <= _MOST_IN_ORDER and not bench.slow
+def measured(subject: Subject) -> tuple[Comparison, str]:
+    """The target's figures in a large batch, and a sentence on how they were found."""
+    size, task = subject.size(4), small_task()
+    in_order = _RESPONSES**size <= _MOST_IN_ORDER and not subject.slow
     count = _RESPONSES**size if in_order else math.comb(size + _RESPONSES - 1, size)
     if count > _MOST_CALLS:
         raise Skip(f"groups of {size} are too many to list")
-    code = (TargetCode if in_order else _InAnyOrder)(lambda: nullcontext(bench.target), "it")
-    # The engine's forecast would count the groups that cannot be drawn, and those already run.
-    code.seconds_per_group = 1e-6
+    opened = partial(nullcontext, subject.target)
+    given = (
+        "" if subject.has(Feature.REWARDS) else ", with each reward less its group's mean as the advantage"
+    )
     try:
-        row = compare(Loss(Centred(), code=code, separable=not in_order), small_task(), group_size=size).rows[
-            -1
-        ]
+        loss = replace(Loss(Centred(), code=TargetCode(opened, "it")).with_span_on(task), tried=True)
+        if loss.span == Span.GROUPS:
+            samples = _SAMPLES[subject.traits.seconds_per_call > 0.005]
+            how = f"It reads the batch's other groups, so it was run on {samples} batches of a small task"
+            return compare(loss, task, group_size=size, samples=samples), f"{how}{given}."
+        code = (TargetCode if in_order else _InAnyOrder)(opened, "it")
+        # The engine's forecast would count the groups that cannot be drawn, and those already run.
+        code.seconds_per_group = 1e-6
+        found = compare(replace(loss, code=code, separable=not in_order), task, group_size=size)
     except Rl4llmError as reason:
         raise Skip(str(reason)) from reason
     how = f"It was run on all {count} groups of {size} from a small task of four responses"
     how += "" if in_order else ", assuming that the order within a group does not matter"
-    how += "" if bench.has(Feature.REWARDS) else ", with each reward less its group's mean as the advantage"
-    return row, how + "."
+    return found, f"{how}{given}."

@@ -11,10 +11,10 @@ from typing import Any
 import pytest
 
 from rl4llm.audit.checks import CHECKS
-from rl4llm.audit.results.findings import Check
-from rl4llm.audit.results.report import AuditReport
-from rl4llm.audit.results.tables import example_table
+from rl4llm.audit.findings import Check
+from rl4llm.audit.report import AuditReport
 from rl4llm.audit.run import Auditable, audit, is_trainer
+from rl4llm.audit.sentences import example_table
 from rl4llm.errors import Rl4llmError, UsageError, unknown
 
 __all__ = ["AuditWarning", "parametrize_with_checks"]
@@ -29,8 +29,12 @@ def parametrize_with_checks(
 ) -> pytest.MarkDecorator:
     """Decorates a test that takes `check` and calls it. The audit runs once, when the first item does.
 
+    An item fails if its check fails or crashes. A warning is an `AuditWarning`. An assumption passes, unless
+    `strict=True` or `has=` makes it a failure, and so does a finding that `accept=` names.
+
     Args:
-        expected_failures: a reason for each check that is known to fail or warn. These are strict: once
+        target: as for `rl4llm.audit.audit`.
+        expected_failures: a reason for each check that is known to find something. These are strict: once
             such a check passes, is skipped or crashes, its item fails.
         options: as for `rl4llm.audit.audit`.
     """
@@ -57,6 +61,8 @@ def parametrize_with_checks(
         return pytest.param(partial(_assert_passes, result, name, name in known), id=name, marks=marks)
 
     items = [item(name) for name in CHECKS]
+    if options.get("accept"):
+        items.append(pytest.param(partial(_assert_used, result), id="acceptances.used"))
     if is_trainer(target):
         items.append(pytest.param(partial(_assert_covered, result), id="configuration.covered"))
     return pytest.mark.parametrize("check", items)
@@ -75,6 +81,11 @@ def _assert_covered(result: Callable[[], AuditReport | Rl4llmError]) -> None:
         warnings.warn(message, AuditWarning, stacklevel=1)
 
 
+def _assert_used(result: Callable[[], AuditReport | Rl4llmError]) -> None:
+    if unused := _report(result).unused_acceptances:
+        warnings.warn(f"no finding is left to accept for {', '.join(unused)}", AuditWarning, stacklevel=1)
+
+
 def _assert_passes(result: Callable[[], AuditReport | Rl4llmError], name: str, expected: bool) -> None:
     __tracebackhide__ = True
     check = _report(result).check(name)
@@ -82,7 +93,7 @@ def _assert_passes(result: Callable[[], AuditReport | Rl4llmError], name: str, e
         pytest.fail(f"{check.status}: {_message(check)}", pytrace=False)
     if check.status == "skipped":
         pytest.skip(check.summary)
-    if check.status == "fail" or (check.status == "warn" and expected):
+    if check.status == "fail" or (check.status in ("warn", "assumes") and expected):
         raise AssertionError(_message(check))
     if check.status == "warn":
         warnings.warn(f"{name}: {check.summary}", AuditWarning, stacklevel=1)

@@ -1,19 +1,22 @@
 """`rl4llm audit`."""
 
-from dataclasses import asdict, dataclass, fields
+import sys
+from dataclasses import asdict, dataclass, fields, replace
 from inspect import signature
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from cyclopts import Group, Parameter
 
 from rl4llm import audit as audits
-from rl4llm.audit.results.text import print_audit, print_changes, write_audit
-from rl4llm.cli.options import OUTPUT, Json, Out, announce
+from rl4llm.audit.changes import Changes
+from rl4llm.audit.report import AuditReport, EveryLoss
+from rl4llm.cli.options import OUTPUT, Json
+from rl4llm.cli.output import Out, deliver
 from rl4llm.errors import UsageError, unknown
-from rl4llm.plumbing.disk import output_folder, write_text
+from rl4llm.losses.binding import UnknownNames
 from rl4llm.plumbing.spelling import parse_settings
-from rl4llm.report.data import to_json
+from rl4llm.report.document import Paragraph, printable_lines
 from rl4llm.usercode.loading import names_a_file
 
 Words = Annotated[list[str] | None, Parameter(json_list=False)]
@@ -27,11 +30,15 @@ class TrainingFlags:
     Args:
         ranks: Also run it on this many data-parallel ranks, and hold it to one rank's gradient.
         single_turn: No token inside a response is ever masked.
-        never: Inputs that you never have, as in masked-rows,non-finite. The report names the words.
+        has: Inputs that you do have, as in masked-rows,non-finite. A fault on one of them then fails.
+        strict: You have every input that --never does not name, so each assumption becomes a failure.
+        never: Inputs that you never have. Findings about them are skipped. The report names the words.
     """
 
     ranks: int | None = None
     single_turn: bool = False
+    has: Words = None
+    strict: bool = False
     never: Words = None
 
 
@@ -40,7 +47,7 @@ class TrainingFlags:
 class FunctionFlags:
     """
     Args:
-        accumulate: How your loop combines micro-batch losses. Without it, a split finding only warns.
+        accumulate: How your loop combines micro-batch losses. It also says that you have them.
         reduce: How your loop combines the ranks' gradients.
         logits: Whether the logits at position t score the same token or the next.
         padding: On which side its rows are padded; right unless given.
@@ -66,6 +73,7 @@ def audit(
     *overrides: Annotated[str, Parameter(allow_leading_hyphen=True)],
     set: Words = None,
     expect: str | None = None,
+    accept: Words = None,
     diff: tuple[Path, Path] | None = None,
     training: TrainingFlags | None = None,
     function: FunctionFlags | None = None,
@@ -81,10 +89,13 @@ def audit(
     Exits with 1 if a check fails, and with 2 if the audit could not run.
 
     Args:
-        target: file.py:function for a torch loss or advantage function, or trl, verl or openrlhf.
+        target: file.py:name for a torch loss, loss class, update or advantage function, or
+            trl, verl or openrlhf.
         overrides: After a trainer's name, options pasted from its own command line.
         set: name=value for a parameter of your function or an option of the trainer. May be repeated.
-        expect: Fail unless it is this estimator, as in "grpo(kl=k3-loss, beta=0.04)".
+        expect: Fail unless it is this estimator, as in "grpo(kl=k3-loss, beta=0.04)", or has the gradient
+            of your own reference, file.py:loss.
+        accept: CHECK=REASON, for a check's id or family whose finding is meant. May be repeated.
         diff: Instead of auditing, say what changed between two saved JSON reports.
         config: The YAML file or launch script that you train with.
         trainer: GRPOTrainer, RLOOTrainer, DPOTrainer, or file.py:Class for your subclass.
@@ -93,30 +104,36 @@ def audit(
     """
     given = {**asdict(training or TrainingFlags()), **asdict(function or FunctionFlags())}
     given |= {"expect": expect, "config": config, "trainer": trainer, "overrides": overrides or None}
+    given["accept"] = accept and dict(text.partition("=")[::2] for text in accept)
     options = {name: value for name, value in given.items() if value is not None and value is not False}
     if diff is not None:
         if target or set or all or options:
             raise UsageError("--diff only reads two saved reports: leave out the target and its options")
-        return _diff(diff, json, out)
+        deliver(Changes(tuple(audits.diff(*diff))), json=json, out=out)
+        return 0
     if target is None:
         raise UsageError("name what to audit: file.py:function, trl, verl or openrlhf")
     if overrides and overrides[0].startswith("--") and names_a_file(target):
         raise unknown("option", overrides[0], _flags(), "A function's own options go in --set name=value.")
     settings = parse_settings(set or [])
-    folder = None if out is None else output_folder(out)
-    data: dict[str, Any]
-    if all:
-        data = {"rows": [row.to_dict() for row in audits.audit_all(target, settings=settings, **options)]}
-    else:
-        data = audits.audit(target, settings=settings, **options).to_dict()
-    written = [] if folder is None else write_audit(data, folder)
-    if json:
-        print(to_json(**data))
-    else:
-        print_audit(data, verbose)
-    if written:
-        announce(written)
-    return int(any(report["verdict"] == "fail" for report in data.get("rows", [data])))
+    result: AuditReport | EveryLoss
+    try:
+        if all:
+            result = EveryLoss(tuple(audits.audit_all(target, settings=settings, **options)))
+        else:
+            result = audits.audit(target, settings=settings, **options)
+    except UnknownNames as error:  # Its wrapper needs its lines kept.
+        print(f"error: {printable_lines(str(error))}", file=sys.stderr)
+        return 2
+    shown = result.document(verbose)
+    if not (verbose or all):
+        more = Paragraph(
+            "--verbose adds every check, the batch behind each finding, and the figures.", "quiet"
+        )
+        shown = replace(shown, blocks=[*shown.blocks, more])
+    deliver(result, json=json, out=out, shown=shown)
+    reports = [row.report for row in result.rows] if isinstance(result, EveryLoss) else [result]
+    return int(any(report is not None and report.verdict == "fail" for report in reports))
 
 
 def _flags() -> list[str]:
@@ -127,16 +144,3 @@ def _flags() -> list[str]:
         if name not in ("target", "overrides", "training", "function")
     ]
     return [f"--{name.replace('_', '-')}" for name in (*own, *grouped)]
-
-
-def _diff(paths: tuple[Path, Path], json: bool, out: Path | None) -> int:
-    changes = [asdict(change) for change in audits.diff(*paths)]
-    text = to_json(changes=changes)
-    written = [] if out is None else [write_text(output_folder(out) / "diff.json", text + "\n")]
-    if json:
-        print(text)
-    else:
-        print_changes(changes)
-    if written:
-        announce(written)
-    return 0

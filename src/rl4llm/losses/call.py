@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import inspect
-import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import copy
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from numbers import Real
 from typing import Any
 
@@ -14,10 +14,24 @@ import numpy as np
 import torch
 
 from rl4llm.errors import UsageError, unknown
-from rl4llm.losses.inputs import EOS_NAMES, INPUTS, PAD_NAMES, Conventions, Frame, Totals
+from rl4llm.losses.binding import (
+    EMPTY,
+    EOS_NAMES,
+    INPUTS,
+    PAD_NAMES,
+    Binding,
+    Slot,
+    UnknownNames,
+    filled,
+    wrapper,
+)
+from rl4llm.losses.conventions import working_call  # noqa: F401
+from rl4llm.losses.inputs import Conventions, Frame, Totals
 from rl4llm.losses.precision import Lifted
 from rl4llm.losses.script import Floats, Outcome, Script
 from rl4llm.losses.target import CannotShow
+from rl4llm.losses.updates import Trace, Update
+from rl4llm.usercode.calling import FAILURES, failure
 
 SAMPLING = ("temperature", "top_k", "top_p")
 """Passed only beside `logits`: elsewhere a temperature is some other option, such as SAPO's."""
@@ -25,7 +39,7 @@ _SETTABLE = ("group_size", "temperature")
 _REPLACEABLE = (
     *("total_rows", "world_size", "cu_seqlens", "returns", "old_values", "advantage_mask", "trajectory_ids"),
     *("old_logits", "ref_logits", "teacher_logits", "teacher_logprobs"),
-    *("turns", "states", "observations", "tokens"),
+    *("turns", "states", "observations", "tokens", "labels", "prompt_length", "device"),
 )
 """Inputs whose place a setting may take, for a function that means something else by the name."""
 _DIFFERENTIATED = ("logprobs", "entropies", "logits")
@@ -33,37 +47,46 @@ _DIFFERENTIATED = ("logprobs", "entropies", "logits")
 
 @dataclass(frozen=True)
 class Call:
+    """A user's loss with its settings, and the way in which it wants its inputs.
+
+    Attributes:
+        function: what is called. For a class it is an instance, unless the constructor takes inputs.
+        settings: the user's own values for some parameters.
+    """
+
     function: Callable[..., Any]
-    parameters: Mapping[str, inspect.Parameter]
+    binding: Binding
     settings: Mapping[str, Any]
     conventions: Conventions = field(default_factory=Conventions)
 
     @classmethod
     def of(cls, function: Any, name: str, settings: Mapping[str, Any]) -> Call:
-        if inspect.isclass(function) or not callable(function):
-            what = "a class" if inspect.isclass(function) else f"a {type(function).__name__}"
-            raise UsageError(f"{name} is {what}: name a function, or an instance that can be called")
-        signed = function.forward if isinstance(function, torch.nn.Module) else function
+        """Bind a function, a class or a callable object. `name` is how messages call it."""
+        binding = Binding.of(function, name, settings)
+        keys = {slot.name: slot.key for slot in binding.slots}
+        call = cls(binding.code, binding, {keys.get(key, key): value for key, value in settings.items()})
+        call._check(name)
+        updates = "backward" in binding.body.words or call.has_model or call.names("optimizer")
         try:
-            every = inspect.signature(signed).parameters.values()
-        except (TypeError, ValueError):
-            raise UsageError(f"{name} has no signature: wrap it in a function of your own") from None
-        named = {p.name: p for p in every if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
-        call = cls(function, named, settings)
-        call._check(name, any(p.kind is p.VAR_KEYWORD for p in every))
-        return call
+            return call.having(backward=updates).with_settings()
+        except FAILURES as error:
+            raise UsageError(f"{name} could not be built: {failure(error, binding.code.__init__)}") from error
 
-    def _check(self, name: str, takes_any: bool) -> None:
+    def _check(self, name: str) -> None:
         for key in self.settings:
             if key in INPUTS and key not in (*_SETTABLE, *_REPLACEABLE):
                 raise UsageError(f"the audit supplies {key} itself: leave out --set {key}")
-            if key not in self.parameters and not takes_any:
+            if key not in self.parameters and not self.binding.takes_any:
                 own = [p for p in self.parameters if p not in INPUTS or p in _SETTABLE]
                 raise unknown(f"option of {name},", key, own)
-        for key, parameter in self.parameters.items():
-            if parameter.default is parameter.empty and key not in (*self.supplied, *self.settings):
-                hint = f"Rename it, wrap the function, or pass --set {key}=VALUE."
-                raise unknown(f"parameter of {name},", key, INPUTS, hint)
+        known = (*self.supplied, *self.settings)
+        missing = [key for key, slot in self.parameters.items() if slot.default is EMPTY and key not in known]
+        if missing:
+            rest = f"Nor is {' or '.join(missing[1:])} known. " if missing[1:] else ""
+            hint = f"{rest}Rename it, wrap the function, or pass --set {missing[0]}=VALUE."
+            error = UnknownNames(str(unknown(f"parameter of {name},", missing[0], INPUTS, hint)))
+            error.wrapper = wrapper(self.binding, name, missing, self.settings)
+            raise error
         if not self.names(
             "logprobs", "logits", "rewards", "token_rewards", "values", "advantages", "token_advantages"
         ):
@@ -71,9 +94,39 @@ class Call:
                 f"{name} names no logprobs, logits, rewards or values: wrap it in a function whose "
                 f"parameters are among {', '.join(INPUTS)}"
             )
+        if self.has_model and not self.names("token_ids"):
+            raise UsageError(f"{name} takes a model, and nothing to run it on: add `token_ids`")
+
+    @cached_property
+    def parameters(self) -> dict[str, Slot]:
+        """By the input that each stands for, or else by its own name."""
+        return {slot.key: slot for slot in self.binding.slots}
+
+    @cached_property
+    def has_model(self) -> bool:
+        return any(slot.is_model for slot in self.binding.slots)
+
+    def with_settings(self, **changes: Any) -> Call:
+        """The same code with other values for some options, built afresh if it is a class."""
+        call = replace(self, function=self.binding.code, settings={**self.settings, **changes})
+        own = filled(self.binding.own, lambda slot: call.settings.get(slot.key, EMPTY))
+        if self.binding.method and not call._built_from_inputs:
+            return replace(call, function=getattr(call.function(**own), self.binding.method))
+        if own and not self.binding.method:
+            call = replace(call, function=copy.copy(call.function))
+            vars(call.function).update(own)
+        return call
+
+    @cached_property
+    def _built_from_inputs(self) -> bool:
+        own = replace(self.binding, arguments=()).slots
+        return self.binding.method is not None and any(slot.key in self.supplied for slot in own)
 
     def names(self, *inputs: str) -> bool:
-        return any(name in self.parameters and not self._replaced(name) for name in inputs)
+        """Whether it takes any of these. `labels` holds both the token ids and the mask."""
+        inputs += ("labels",) if "token_ids" in inputs or "mask" in inputs else ()
+        found = (self.parameters[name] for name in inputs if name in self.parameters)
+        return any((slot.input or slot.name not in INPUTS) and not self._replaced(slot.key) for slot in found)
 
     def _replaced(self, name: str) -> bool:
         return name in _REPLACEABLE and name in self.settings
@@ -84,7 +137,7 @@ class Call:
         signals = ("rewards", "token_rewards", "advantages", "token_advantages", "returns")
         return self.names("teacher_logits", "teacher_logprobs") and not self.names(*signals)
 
-    @property
+    @cached_property
     def supplied(self) -> list[str]:
         """The parameters that scripts fill in."""
         known = [name for name in INPUTS if name != "temperature"]
@@ -95,7 +148,8 @@ class Call:
             known.append("temperature")
         if self.names("token_ids"):
             known += [*PAD_NAMES, *EOS_NAMES]
-        return [name for name in self.parameters if name in known and not self._replaced(name)]
+        taken = (name for name, slot in self.parameters.items() if slot.input or name not in INPUTS)
+        return [name for name in taken if name in known and not self._replaced(name)]
 
     def given(self, *names: str) -> Any:
         """The user's own value, set or default, of the first of these parameters that has one."""
@@ -103,7 +157,7 @@ class Call:
             parameter = self.parameters.get(name)
             if name in self.settings:
                 return self.settings[name]
-            if parameter is not None and parameter.default is not parameter.empty:
+            if parameter is not None and parameter.default is not EMPTY:
                 return parameter.default
         return None
 
@@ -115,12 +169,28 @@ class Call:
         frame = Frame(script, self.conventions, totals or Totals.of(script))
         return {name: frame.value(name) for name in self.supplied}
 
-    def evaluate(self, inputs: Mapping[str, Any]) -> Any:
-        """The loss or advantages that the function returns for these inputs and its settings."""
-        arguments = {**self.settings, **inputs}
-        in_order = [p for p in self.parameters.values() if p.kind is p.POSITIONAL_ONLY]
-        placed = [arguments.pop(p.name, p.default) for p in in_order]
-        return _first_tensor(self.function(*placed, **arguments))
+    def evaluate(self, inputs: Mapping[str, Any], trace: Trace | None = None) -> Any:
+        """The loss or advantages that the function gives for these inputs and its settings."""
+        if not self.conventions.backward:
+            return _first_tensor(self._returned(inputs, None))
+        update = Update(inputs, self.conventions.wrapped, trace or Trace(), self.has_model)
+        return update.loss(lambda: self._returned(update.inputs, update), _first_tensor)
+
+    def _returned(self, inputs: Mapping[str, Any], update: Update | None) -> Any:
+        def value(slot: Slot) -> Any:
+            if update is not None and slot.is_model:
+                return update.model(slot.key)
+            if slot.key in inputs and (slot.input or slot.name not in INPUTS):
+                return inputs[slot.key]
+            return self.settings.get(slot.key, slot.default if slot.positional else EMPTY)
+
+        binding, function = self.binding, self.function
+        if self._built_from_inputs:
+            function = getattr(function(**filled(binding.own, value)), str(binding.method))
+        arguments = filled(binding.arguments, value)
+        placed = [arguments.pop(slot.name) for slot in binding.arguments if slot.positional]
+        extra = {key: x for key, x in self.settings.items() if key not in self.parameters}
+        return function(*placed, **arguments, **extra)
 
     def outcome(self, script: Script, ascents: Mapping[str, Floats], loss: float | None = None) -> Outcome:
         """The outcome, from minus the loss's gradient in each differentiated input."""
@@ -132,11 +202,16 @@ class Call:
             return direct
         return Outcome.from_logits(script, found["logits"] + direct.gradient(script), loss)
 
-    def run(self, script: Script) -> Outcome:
-        """The whole script, as its layout's ranks and pieces with their losses combined."""
-        totals, ranks = Totals.of(script), script.layout.ranks
+    def run(self, script: Script, totals: Totals | None = None, trace: Trace | None = None) -> Outcome:
+        """The whole script, as its layout's ranks and pieces with their losses combined.
+
+        Args:
+            totals: what it is told of the whole batch; by default, that this script is all of it.
+            trace: gets what code that calls `backward` itself does, on one rank in one piece.
+        """
+        totals, ranks = totals or Totals.of(script), script.layout.ranks
         if ranks == 1 and not self.conventions.distributed:
-            return self._on_one_rank(script, totals)
+            return self._on_one_rank(script, totals, trace)
         # Slow to import, and seldom needed. If a rank imported the first, its group would become the default.
         import torch.distributed.nn.functional  # noqa: F401
 
@@ -144,7 +219,7 @@ class Call:
 
         shares = [script.take(rows) for rows in np.array_split(np.arange(script.rows), ranks)]
         try:
-            outcomes = on_ranks(ranks, lambda rank: self._on_one_rank(shares[rank], totals))
+            outcomes = on_ranks(ranks, lambda rank: self._on_one_rank(shares[rank], totals, trace))
         except Exception as error:
             spanning = sum(len(np.unique(s.group_ids)) for s in shares) > len(np.unique(script.group_ids))
             if spanning:
@@ -152,10 +227,10 @@ class Call:
             raise
         return _joined(outcomes, self.conventions.reduce)
 
-    def _on_one_rank(self, script: Script, totals: Totals) -> Outcome:
+    def _on_one_rank(self, script: Script, totals: Totals, trace: Trace | None) -> Outcome:
         count = script.layout.pieces
         if count == 1:
-            return self._piece(script, totals)
+            return self._piece(script, totals, trace)
         by_group = len(groups := np.unique(script.group_ids)) >= count
         if not by_group and self.names("rewards", "token_rewards"):
             raise CannotShow("its micro-batches would have to split a group")
@@ -163,7 +238,7 @@ class Call:
         pieces = [script.take(np.flatnonzero(np.isin(labels, ids))) for ids in np.array_split(keys, count)]
         return _joined([self._piece(piece, totals) for piece in pieces], self.conventions.accumulate)
 
-    def _piece(self, script: Script, totals: Totals) -> Outcome:
+    def _piece(self, script: Script, totals: Totals, trace: Trace | None = None) -> Outcome:
         if totals.ranks == 1:  # across ranks, an id must keep its meaning
             script = script.but(group_ids=script.group_ids - script.group_ids.min())
         inputs = self.inputs(script, totals)
@@ -174,7 +249,7 @@ class Call:
             inputs |= {name: leaf.clone() for name, leaf in leaves.items()}
             torch.default_generator.manual_seed(self.conventions.seed)
             with Lifted() if self.conventions.lifted and not script.half else nullcontext():
-                result = self.evaluate(inputs)
+                result = self.evaluate(inputs, trace)
             if result.numel() != 1:
                 return self._advantages(Frame(script, self.conventions, totals), result)
             found = [None] * len(leaves)
@@ -196,55 +271,6 @@ class Call:
         if values.shape != frame.token_shape:
             raise TypeError(f"it returned shape {values.shape}: give one advantage per row or per token")
         return Outcome(frame.restored("token_advantages", values))
-
-
-def conventions_of(call: Call, shifts: Sequence[Any] = ("none", "all", "logits")) -> Iterator[Conventions]:
-    """Each way in which the function might want its inputs, the documented one first."""
-
-    def either(open_question: bool) -> tuple[bool, ...]:
-        return (False, True) if open_question else (False,)
-
-    own, packed = call.conventions, call.names("cu_seqlens")
-    if not call.names("logits"):
-        shifts = ("none",)
-    choices: dict[str, Sequence[Any]] = {
-        "shift": [shift for shift in shifts if not (packed and shift == "logits")],
-        "distributed": (True,) if own.distributed else (False, True),
-        "float32": (True,) if own.float32 else (False, True),
-        "packing": ("flat", "row") if packed else ("none",),
-        "whole_teacher": either(call.names("teacher_logprobs") and call.names("logits")),
-        "advantages_per_token": either(packed and call.names("advantages")),
-        "rewards_per_token": either(call.names("rewards")),
-        "total_as_int": either(call.names("total_tokens", "total_rows")),
-        "mask": ("float", "bool", "long") if call.names("mask", "advantage_mask") else ("float",),
-    }
-    for values in itertools.product(*choices.values()):
-        yield replace(own, **dict(zip(choices, values, strict=True)))
-
-
-def working_call(call: Call, script: Script, shifts: Sequence[Any] = ("none", "all", "logits")) -> Call:
-    """The call under conventions that the function accepts on this script, or else its first error.
-
-    Of several shifts that run, the first is taken whose gradient is made of the sampled tokens' scores.
-    """
-    errors: list[BaseException] = []
-    working: dict[str, Call] = {}
-    for conventions in conventions_of(call, shifts):
-        if conventions.shift in working:
-            continue
-        trial = replace(call, conventions=conventions)
-        try:
-            outcome = trial.run(script)
-        except (Exception, SystemExit) as error:
-            errors.append(error)
-            continue
-        whole, explained = outcome.gradient(script), replace(outcome, logit_gradient=None).gradient(script)
-        if np.linalg.norm(whole - explained) <= 1e-3 * np.linalg.norm(whole):
-            return trial
-        working[conventions.shift] = trial
-    if not working:
-        raise errors[0]
-    return next(iter(working.values()))
 
 
 def _first_tensor(result: Any) -> Any:

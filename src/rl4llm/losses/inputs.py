@@ -10,10 +10,11 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
+from rl4llm.losses.binding import EOS_NAMES, PAD_NAMES
 from rl4llm.losses.script import Bools, Floats, Script
 
-PAD_NAMES = ("pad_id", "pad_token_id", "pad_token", "pad")
-EOS_NAMES = ("eos_id", "eos_token_id", "eos_token", "eos")
+IGNORED = -100
+"""What `labels` holds where there is nothing to train."""
 _UNNORMALISED = 2.0
 """Added to log-probabilities to make logits, as a model's are not normalised."""
 
@@ -40,14 +41,15 @@ _ARRAYS: dict[str, Callable[[Script], Any]] = {
     "teacher_logits": lambda s: s.teacher() * s.temperature + _UNNORMALISED,
     "teacher_logprobs": Script.teacher_logprobs,
     "token_ids": lambda s: s.token_ids,
+    "labels": lambda s: np.where(s.mask, s.token_ids, IGNORED),
+    "attention_mask": lambda s: s.present,
     "tokens": lambda s: s.token_ids,
     "turns": Script.turns,
     "states": Script.turns,
     "observations": Script.turns,
 }
-INPUTS = (*_ARRAYS, "cu_seqlens", "group_size", "total_tokens", "total_rows", "world_size", "temperature")
-_WHOLE = ("group_ids", "trajectory_ids", "token_ids", "tokens", "turns", "states", "observations")
-_FROM_A_MODEL = ("logprobs", "logits", "values", "entropies")
+_WHOLE = ("group_ids", "trajectory_ids", "token_ids", "tokens", "labels", "turns", "states", "observations")
+_FROM_A_MODEL = ("logprobs", "logits", "values", "entropies", "rewards")
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,14 @@ class Conventions:
     or before `logits` and `token_ids` alone."""
     accumulate: Literal["sum", "mean"] = "mean"
     seed: int = 0
-    advantages_per_token: bool = False
+    advantages: Literal["rows", "column", "tokens"] = "rows"
+    """The shape of `advantages`: rows, rows x 1, or rows x tokens."""
+    inverted: bool = False
+    """Its `padding_mask` is 1 on the padding."""
+    backward: bool = False
+    """It calls `backward` itself."""
+    wrapped: bool = False
+    """It reads a model's `.logits`."""
     whole_teacher: bool = False
     """`teacher_logprobs` covers the vocabulary, not just the sampled tokens."""
     packing: Literal["none", "flat", "row"] = "none"
@@ -72,7 +81,7 @@ class Conventions:
     """The user's pad and EOS ids, where they stand in for the script's."""
     float32: bool = False
     half: str | None = None
-    """The half precision in which a model's outputs come, when a script asks for `half`."""
+    """The half precision in which a model's outputs and the rewards come, when a script asks for `half`."""
     lifted: bool = False
     """Its casts to half precision are run as casts to float32, unless a script asks for `half`."""
     distributed: bool = False
@@ -110,13 +119,16 @@ class Frame:
 
     def value(self, name: str) -> Any:
         script, conventions, totals = self.script, self.conventions, self.totals
-        pad_id, eos_id = conventions.ids or (script.pad_id, script.eos_id)
+        pad_id, eos_id = self._ids
         scalars = {
             "group_size": totals.group_size,
             "world_size": totals.ranks,
             "temperature": script.temperature,
             "top_k": script.top_k or script.vocab,
             "top_p": 1.0,
+            "prompt_length": int(conventions.shift != "none"),
+            "device": "cpu",
+            "optimizer": None,
             **dict.fromkeys(PAD_NAMES, pad_id),
             **dict.fromkeys(EOS_NAMES, eos_id),
         }
@@ -127,7 +139,12 @@ class Frame:
             return total if conventions.total_as_int else torch.tensor(total, dtype=self._dtype(name))
         if name == "cu_seqlens":
             return torch.tensor(np.r_[0, np.cumsum(self._packed.sum(1))], dtype=torch.int32)
-        return torch.tensor(np.ascontiguousarray(self._placed(name))).to(self._dtype(name))
+        array = self._placed(name)
+        if name == "advantages" and conventions.advantages == "column":
+            array = array[:, None]
+        elif name == "mask" and conventions.inverted:
+            array = ~array
+        return torch.tensor(np.ascontiguousarray(array), dtype=self._dtype(name))
 
     def restored(self, name: str, array: Floats) -> Floats:
         """An array laid out as the input of this name, in the script's layout."""
@@ -161,7 +178,7 @@ class Frame:
         script, conventions = self.script, self.conventions
         if name == "rewards" and conventions.rewards_per_token:
             return script.token_rewards()
-        if name == "advantages" and conventions.advantages_per_token:
+        if name == "advantages" and conventions.advantages == "tokens":
             return script.token_advantages()
         if name == "teacher_logprobs" and conventions.whole_teacher:
             return script.teacher()
@@ -177,8 +194,8 @@ class Frame:
         if conventions.padding == "left":
             array = self._rolled(array, self.script.lengths)
         array = self._shifted(name, array)
-        if name == "token_ids" and conventions.ids is not None:
-            array = self._users_ids(*conventions.ids)[array]
+        if name in ("token_ids", "labels") and conventions.ids is not None:
+            array = np.where(array == IGNORED, IGNORED, self._users_ids(*self._ids)[array.clip(0)])
         if conventions.packing == "none":
             return array
         return array[self._packed][None] if conventions.packing == "row" else array[self._packed]
@@ -192,12 +209,20 @@ class Frame:
         if name == "token_ids":
             prompt = min({0, 1, 2} - {self.script.pad_id, self.script.eos_id})
             return np.pad(array, ((0, 0), (1, 0)), constant_values=prompt)
+        if name in ("labels", "attention_mask"):
+            return np.pad(array, ((0, 0), (1, 0)), constant_values=IGNORED if name == "labels" else True)
         before = -1.0 if name.endswith("logprobs") else 0
         return np.pad(array, ((0, 0), (1, 0)), constant_values=before) if shift == "all" else array
 
     def _rolled(self, array: Any, steps: Any) -> Any:
         columns = (np.arange(self.script.width) + steps[:, None]) % self.script.width
         return array[np.arange(self.script.rows)[:, None], columns]
+
+    @property
+    def _ids(self) -> tuple[int, int]:
+        """The pad and EOS ids that the function sees. They differ wherever the script's do."""
+        pad_id, eos_id = self.conventions.ids or (self.script.pad_id, self.script.eos_id)
+        return pad_id + (pad_id == eos_id and self.script.pad_id != self.script.eos_id), eos_id
 
     def _users_ids(self, pad_id: int, eos_id: int) -> Any:
         ids = np.arange(self.script.vocab)

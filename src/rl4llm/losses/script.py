@@ -210,6 +210,8 @@ class Outcome:
     """Rows x tokens x vocabulary, from a target that starts from logits."""
     outside: float | None = None
     """The norm of the gradient at the prompt's positions, where the target was given a prompt."""
+    noise: float = 0.0
+    """For a mean over random draws, its standard error as a share of its norm."""
 
     @classmethod
     def from_logits(

@@ -71,6 +71,18 @@ These are the words of `--has`, `--never` and `Traits.occurs`.
 
 
 @dataclass(frozen=True)
+class Loop:
+    """What code that calls `backward` itself does with one batch."""
+
+    splits: bool
+    """It cuts the batch into micro-batches."""
+    partial_steps: bool
+    """It takes several optimiser steps, each on a part of the batch."""
+    keeps_gradient: bool
+    """It steps the optimiser and never clears the gradient."""
+
+
+@dataclass(frozen=True)
 class Traits:
     """What a target can be shown, and what it claims about itself."""
 
@@ -100,6 +112,19 @@ class Traits:
     """The ways, besides one piece, in which it can cut up a batch."""
     expects_kl: bool = False
     """It was asked for a KL term, so ignoring the reference is a fault."""
+    expects_clip: bool = False
+    """It has a clip range, so a ratio that is never clipped is a fault."""
+    ignores_rewards: bool = False
+    """It takes rewards, yet what it learns from is the policy itself."""
+    mean_over_packs: bool = False
+    """Its code averages over the rows of its input, of which a pack is one."""
+    loop: Loop | None = None
+    no_estimator: str | None = None
+    """Why it is no estimator of the catalogue, whatever single batches show."""
+    has_model: bool = False
+    """It runs a causal model itself, and the user did not say which token its logits score."""
+    ids_differ: bool = False
+    """Its code names a pad id and an EOS id, and they differ."""
     temperature_guessed: bool = False
     """Its `temperature` is a constant found in its code, which the user did not declare."""
     logits_guessed: bool = False
@@ -135,7 +160,14 @@ class Option:
 
 @dataclass(frozen=True)
 class Key:
-    """What became of one key of the user's configuration. "not covered" forbids a clean verdict."""
+    """What became of one key of the user's configuration.
+
+    Attributes:
+        name: the key.
+        value: its value, as text.
+        use: "used", "scaled down", "irrelevant", or "not covered", which forbids a clean verdict.
+        note: why.
+    """
 
     name: str
     value: str
@@ -145,16 +177,25 @@ class Key:
 
 @dataclass(frozen=True)
 class Description:
-    """What the report says about the target. No check reads it."""
+    """What the report says about the target.
+
+    Attributes:
+        name: what it is called.
+        versions: of the packages that it ran with.
+        settings: its options and the user's declarations, as text. `<mask>` says what a parameter was
+            taken for.
+        keys: what became of each key of a trainer's configuration.
+        limits: sentences on what the audit does not reach, such as a trainer's own training loop.
+        objective: sentences on settings that change the objective before the loss sees it, such as reward
+            weights.
+    """
 
     name: str
     versions: Mapping[str, str] = field(default_factory=dict)
     settings: Mapping[str, str] = field(default_factory=dict)
     keys: tuple[Key, ...] = ()
     limits: tuple[str, ...] = ()
-    """Sentences on what the audit does not reach, such as a trainer's own training loop."""
     objective: tuple[str, ...] = ()
-    """Sentences on settings that change the objective before the loss sees it, such as reward weights."""
 
 
 class CannotShow(Exception):
@@ -181,3 +222,12 @@ class Target(ABC):
     def critic(self) -> Target | None:
         """If its loss also trains a critic, that part as a target of kind "critic"."""
         return None
+
+    def over_draws(self) -> Target | None:
+        """If it may draw random numbers, the same target with their noise taken out."""
+        return None
+
+    def in_pieces(self, count: int, rows: int) -> Mapping[str, Target]:
+        """If it cuts batches up itself: for each option that says how, the target that makes `count`
+        micro-batches of so many `rows` in all."""
+        return {}

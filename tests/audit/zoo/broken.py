@@ -83,7 +83,7 @@ def rows_times_mean_length(logprobs, mask, advantages):
     return -(advantages[:, None] * logprobs * mask).sum() / (len(lengths) * lengths[lengths > 0].mean())
 
 
-@caught_by("non-finite.overflow-under-mask", "warn")
+@caught_by("non-finite.overflow-under-mask", "assumes")
 def where_after_exp(logprobs, old_logprobs, mask, advantages):
     return torch.where(mask > 0, _ppo((logprobs - old_logprobs).exp(), advantages), 0.0).sum()
 
@@ -210,7 +210,7 @@ def first_size_for_all(logprobs, mask, rewards, group_ids):
     return _pg(logprobs, mask, rewards - sums[group_ids] / (group_ids == 0).sum())
 
 
-@caught_by("ties.one-outlier", "warn")
+@caught_by("ties.one-outlier", "assumes")
 def deviation_of_the_others(rewards, group_size):
     groups = rewards.view(-1, 1, group_size).expand(-1, group_size, -1)
     others = groups[:, ~torch.eye(group_size, dtype=torch.bool)].view(-1, group_size - 1)

@@ -161,7 +161,7 @@ def total_plus_empty(logprobs, mask, advantages, total_tokens):
     return -(advantages[:, None] * logprobs * mask).sum() / (total_tokens + (mask.sum(1) == 0).sum())
 
 
-@caught_by("masked-rows.counted", "warn")
+@caught_by("masked-rows.counted", "assumes")
 def rows_whitened_with_empty(logprobs, mask, advantages):
     return -masked_mean(
         ((advantages - advantages.mean()) / (advantages.std() + 1e-6))[:, None] * logprobs, mask
@@ -432,7 +432,7 @@ def batch_as_fallback(logprobs, mask, rewards, group_ids):
     return -masked_mean(z_scores(rewards, size) * logprobs, mask)
 
 
-@caught_by("ties.equal-rewards", "warn")
+@caught_by("ties.equal-rewards", "assumes")
 def guard_on_exact_zero(logprobs, mask, rewards, group_size):
     g = rewards.float().view(-1, group_size)
     c = g - g.mean(1, True)
@@ -513,6 +513,6 @@ def missing_gets_minus_the_mean(logprobs, mask, rewards, group_size):
     return -masked_mean((g.nan_to_num() - g.nanmean(1, True)).view(-1, 1) * logprobs, mask)
 
 
-@caught_by("masked-rows.finite", status="warn")
+@caught_by("masked-rows.finite", status="assumes")
 def empty_row_divides_by_its_length(logprobs, mask, advantages):
     return -(advantages * (logprobs * mask).sum(1) / mask.sum(1)).mean()

@@ -530,7 +530,7 @@ def gae_value_skipped_but_decay_not(token_rewards, values, mask, gamma=1.0, lam=
     return out
 
 
-@caught_by("gae.masked-tokens", "warn")
+@caught_by("gae.masked-tokens")
 def returns_reset_at_tool_tokens(token_rewards, mask):
     out, running = torch.zeros_like(token_rewards), 0.0
     for t in reversed(range(mask.shape[1])):

@@ -77,7 +77,7 @@ def constant_entropy_without_gradient_fixed(logits, token_ids, advantages, mask)
     return -masked_mean(advantages[:, None] * scores_of(logits, token_ids) + 0.01 * _entropy(logits), mask)
 
 
-@caught_by("non-finite.loss-value", "warn")
+@caught_by("non-finite.loss-value", "assumes")
 def nan_value(logprobs, old_logprobs, advantages, mask):
     log_ratio = (logprobs - old_logprobs).clamp(-20, 20)
     return masked_mean(clipped(log_ratio.exp(), advantages[:, None]), mask)
@@ -92,7 +92,7 @@ def _peers(group_ids):
     return (group_ids[:, None] == group_ids).double()
 
 
-@caught_by("ties.lone-response", "warn")
+@caught_by("ties.lone-response", "assumes")
 def own_baseline(rewards, group_ids):
     peers = _peers(group_ids).to(rewards)
     return rewards - peers @ rewards / peers.sum(1)

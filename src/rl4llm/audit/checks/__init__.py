@@ -1,95 +1,88 @@
-"""The checks: one file for each kind of silent loss bug.
-
-A family is a module with a `KIND` and a `CHECKS` table from a stable id to a function of the bench.
-Any such module in this folder is picked up.
-"""
+"""The checks, and how what one finds becomes its status. Every module in this folder is picked up."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 from importlib import import_module
 from pkgutil import iter_modules
-from types import ModuleType
 
 import numpy as np
 
-from rl4llm.audit.bench import Bench, Crash
-from rl4llm.audit.bench.declared import never
-from rl4llm.audit.results.findings import Check, Skip, example
+from rl4llm.audit.checks.registry import ENTRIES, FAMILIES, Entry
+from rl4llm.audit.declared import never, word_of
+from rl4llm.audit.findings import FINDINGS, Check, Skip, example, percent
+from rl4llm.audit.subject import Crash, Subject
+from rl4llm.audit.trials.draws import has_holes
+from rl4llm.audit.untrained import as_designed
+from rl4llm.losses.script import Script
+from rl4llm.losses.target import INPUTS
 
-_FIRST = (
-    "batch_split",
-    "padding",
-    "masked_rows",
-    "non_finite",
-    "tokens",
-    "alignment",
-    "groups",
-    "ties",
-    "kl_gradient",
-    "sampler",
-    "stop_gradient",
-    "clipping",
-    "options",
-    "gae",
-    "entropy",
-    "trajectories",
-    "packing",
-    "critic",
-    "distillation",
-    "precision",
-    "ranks",
-    "collectives",
-    "expectation",
-)
-"""The order of the report. Other families follow by name."""
+for _module in iter_modules(__path__):
+    import_module(f"{__name__}.{_module.name}")
 
-
-_ABOUT = {
-    "batch-split": "micro-batches",
-    "masked-rows": "masked-rows",
-    "non-finite.nan": "non-finite",
-    "non-finite.overflow": "non-finite",
-    "groups-mixed.uneven-groups": "uneven-groups",
-    "ties.short-group": "uneven-groups",
-    "ties.missing-reward": "missing-rewards",
-    "ties.lone-response": "lone-responses",
-    "ranks.groups": "split-groups",
+CHECKS: dict[str, Entry] = {
+    entry.id: entry for entry in sorted(ENTRIES, key=lambda x: [*FAMILIES, x.family].index(x.family))
 }
-"""The checks, by the start of their ids, that are wholly about an input which `--never` can rule out."""
+"""Every check by its id, in the report's order."""
+_BEYOND_NOISE = 5
 
 
-def _families() -> list[ModuleType]:
-    names = dict.fromkeys((*_FIRST, *sorted(module.name for module in iter_modules(__path__))))
-    modules = [import_module(f"{__name__}.{name}") for name in names]
-    return [module for module in modules if hasattr(module, "CHECKS")]
-
-
-CHECKS: dict[str, tuple[str, Callable[[Bench], Check]]] = {
-    name: (family.KIND, check) for family in _families() for name, check in family.CHECKS.items()
-}
-
-
-def run_check(bench: Bench, name: str) -> Check:
-    kind, check = CHECKS[name]
-    about = next((never(word) for start, word in _ABOUT.items() if name.startswith(start)), None)
-    ruled_out = bench.declared.flags
-    result = Check("skipped", "", unless=about) if about in ruled_out else _attempt(bench, check)
-    if result.status in ("fail", "warn", "error"):
+def run_check(subject: Subject, name: str) -> Check:
+    """One check's result, in the light of what the user has declared and accepted."""
+    entry, declared = CHECKS[name], subject.declared
+    about = entry.about and never(entry.about)
+    result = Check("skipped", "", unless=about) if about in declared.flags else _found(subject, entry)
+    if result.status in FINDINGS:
         result = replace(result, unless=result.unless or about)
-    if result.unless in ruled_out:
+    if result.unless in declared.flags:
         result = Check("skipped", f"{result.unless} rules this out")
-    return replace(result, id=name, kind=kind)
+    if result.status == "assumes":
+        word = word_of(str(result.unless))
+        if (evidence := subject.occurs(word)) is None:
+            result = replace(result, assumption=INPUTS[word])
+        else:
+            result = replace(result, status="fail", occurs=evidence)
+    if result.status in FINDINGS and (reason := declared.reason_for(name)) is not None:
+        result = replace(result, status="accepted", reason=reason, assumption=None)
+    return replace(result, id=name, kind=entry.kind)
 
 
-def _attempt(bench: Bench, check: Callable[[Bench], Check]) -> Check:
+def _found(subject: Subject, entry: Entry) -> Check:
+    """With a fixed seed, code that draws at random seems to care for order. So it is tried over draws."""
+    subject = subject if entry.as_written else as_designed(subject)
+    result = _attempt(subject, entry)
+    if result.status not in FINDINGS or (target := subject.target.over_draws()) is None:
+        return result
+    steady = Subject(target, subject.declared)
+    steady.reference = subject.reference
+    result = _attempt(steady, entry)
+    if result.status in FINDINGS and result.size is not None and result.size < _BEYOND_NOISE * steady.noise:
+        return Check(
+            "skipped", f"its gradient is random, and the noise of {percent(steady.noise)} hides this"
+        )
+    return result
+
+
+def _attempt(subject: Subject, entry: Entry) -> Check:
     try:
         with np.errstate(all="ignore"):
-            return check(bench)
+            return entry.run(subject)
     except Skip as reason:
         return Check("skipped", str(reason))
     except Crash as crash:
-        nothing = np.zeros((crash.script.rows, 0))
-        shown = example("the batch on which it crashed", crash.script, nothing)
-        return Check("error", f"it raised {crash}", example=shown)
+        shown = example("the batch on which it crashed", crash.script, np.zeros((crash.script.rows, 0)))
+        if (word := _unusual(crash.script)) is None:
+            return Check("error", f"it raised {crash}", example=shown)
+        return Check("assumes", f"it raised {crash}", example=shown, unless=never(word))
+
+
+def _unusual(script: Script) -> str | None:
+    """An input in this batch that code may rightly refuse."""
+    found = {
+        "non-finite": any(not (np.abs(junk) < 100).all() for junk in script.junk.values()),
+        "missing-rewards": np.isnan(script.rewards).any(),
+        "masked-rows": not script.mask.any(1).all(),
+        "uneven-groups": np.ptp(np.bincount(script.group_ids)) > 0,
+        "multi-turn": has_holes(script),
+    }
+    return next((word for word, present in found.items() if present), None)

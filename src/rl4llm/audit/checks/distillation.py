@@ -11,12 +11,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rl4llm.audit.bench import TOLERANCE, Bench, Crash, batches, divergences, remembered
-from rl4llm.audit.results.findings import Check, Example, Skip, cosine, example, gap, percent
+from rl4llm.audit.checks.registry import check
+from rl4llm.audit.findings import Check, Example, Skip, cosine, example, gap, percent
+from rl4llm.audit.subject import TOLERANCE, Crash, Subject, remembered
+from rl4llm.audit.trials import batches, divergences
 from rl4llm.losses.script import Floats, Script
 from rl4llm.losses.target import Feature
 
-KIND = "a teacher's logits"
 _PAIRS = np.array(
     [
         [[0.7, 0.1, 0.15, 0.05], [0.1, 0.6, 0.05, 0.25]],
@@ -46,27 +47,31 @@ def _taught(script: Script, table: Floats) -> Script:
 
 
 @remembered
-def measured(bench: Bench) -> _Measured:
-    bench.need(Feature.TEACHER)
-    bench.need_kind("distillation", "loss")
-    alone = [bench.one_choice(student) for student, _ in _PAIRS]
+def measured(subject: Subject) -> _Measured:
+    subject.need(Feature.TEACHER)
+    subject.need_kind("distillation", "loss")
+    alone = [subject.one_choice(student) for student, _ in _PAIRS]
     scripts = [_taught(s, batches.choosing(s, pair[1])) for s, pair in zip(alone, _PAIRS, strict=True)]
-    at_teacher = np.array([bench.expected_push(script) for script in alone])
-    pushes = np.array([bench.expected_push(script) for script in scripts]) - np.nan_to_num(at_teacher)
+    at_teacher = np.array([subject.expected_push(script) for script in alone])
+    pushes = np.array([subject.expected_push(script) for script in scripts]) - np.nan_to_num(at_teacher)
     students = np.array([script.tables["current"][0, 0] for script in scripts])
     teachers = np.array([script.teacher()[0, 0] for script in scripts])
     return _Measured(scripts, pushes, at_teacher, divergences.identify(students, teachers, pushes))
 
 
-def divergence(bench: Bench) -> Check:
-    found = measured(bench)
+@check(
+    "distillation.divergence",
+    "pulls the student towards the teacher and rests there; the check names the divergence",
+)
+def divergence(subject: Subject) -> Check:
+    found = measured(subject)
     script = found.scripts[0]
     shown = example(
         f"a student at {_PAIRS[0, 0].tolist()} and a teacher at {_PAIRS[0, 1].tolist()}",
         script,
-        bench.weights(script),
+        subject.weights(script),
     )
-    finding = _no_pull(bench, found, shown) or _restless(bench, found, shown)
+    finding = _no_pull(subject, found, shown) or _restless(subject, found, shown)
     if finding is not None:
         return finding
     named = found.divergence
@@ -85,7 +90,7 @@ def divergence(bench: Bench) -> Check:
             return Check("fail", summary, exchanged, None, shown, figures)
         return Check("warn", summary, f"{_JSD} Here the mixture has other weights.", None, shown, figures)
     # The exchange does nothing at β = 0.5, and near 0 or 1 it leaves a skewed KL.
-    if named.name.startswith(("jsd", "skew")) and (option := _exchanging_option(bench)) is not None:
+    if named.name.startswith(("jsd", "skew")) and (option := _exchanging_option(subject)) is not None:
         summary += f", and at another {option} no Jensen-Shannon divergence"
         return Check("warn" if named.name == "jsd" else "fail", summary, exchanged, None, shown, figures)
     return Check("pass", summary, figures=figures)
@@ -95,27 +100,27 @@ def _is_exchanged(named: divergences.Divergence | None) -> bool:
     return named is not None and named.name == "mismatched-jsd" and abs(sum(named.weights) - 1) < 0.01
 
 
-def _exchanging_option(bench: Bench) -> str | None:
-    for option in bench.target.options():
+def _exchanging_option(subject: Subject) -> str | None:
+    for option in subject.target.options():
         for variant in option.variants[:2]:
             with suppress(Crash, Skip):
-                if _is_exchanged(measured(Bench(variant())).divergence):
+                if _is_exchanged(measured(Subject(variant())).divergence):
                     return option.name
     return None
 
 
-def _no_pull(bench: Bench, found: _Measured, shown: Example) -> Check | None:
+def _no_pull(subject: Subject, found: _Measured, shown: Example) -> Check | None:
     if not np.isfinite(found.pushes).all():
-        if bench.traits.kind == "loss":
+        if subject.traits.kind == "loss":
             raise Skip("without advantages its gradient is not finite")
         cause = "A log is taken of a log-probability, as by `F.kl_div` without `log_target=True`."
         return Check("fail", "its gradient is not finite", cause, None, shown)
     script = found.scripts[0]
-    typical = np.linalg.norm(bench.gradient(script)[0][:, 0], axis=-1).mean()
+    typical = np.linalg.norm(subject.gradient(script)[0][:, 0], axis=-1).mean()
     if not np.linalg.norm(found.pushes[0]) > 1e-4 * typical + 1e-12:
         if (
-            bench.traits.kind == "loss"
-            and bench.run(script).loss == bench.run(bench.one_choice(_PAIRS[0, 0])).loss
+            subject.traits.kind == "loss"
+            and subject.run(script).loss == subject.run(subject.one_choice(_PAIRS[0, 0])).loss
         ):
             raise Skip("without advantages neither its loss nor its gradient depends on the teacher")
         cause = (
@@ -130,17 +135,17 @@ def _no_pull(bench: Bench, found: _Measured, shown: Example) -> Check | None:
     return None
 
 
-def _restless(bench: Bench, found: _Measured, shown: Example) -> Check | None:
+def _restless(subject: Subject, found: _Measured, shown: Example) -> Check | None:
     """A finding if a student that equals its teacher is moved on, by anything but an entropy bonus."""
     size = float(np.linalg.norm(np.nan_to_num(found.at_teacher)) / np.linalg.norm(found.pushes))
     entropy = np.array([script.entropy_gradients()[0, 0] for script in found.scripts])
-    if bench.traits.kind == "loss" or size < TOLERANCE or cosine(found.at_teacher, entropy) > 1 - 1e-6:
+    if subject.traits.kind == "loss" or size < TOLERANCE or cosine(found.at_teacher, entropy) > 1 - 1e-6:
         return None
     milder = _taught(found.scripts[0], batches.choosing(found.scripts[0], (_PAIRS[0, 0] + 0.25) / 2))
-    if gap(bench.expected_push(milder), found.at_teacher[0]) < 1e-6:
+    if gap(subject.expected_push(milder), found.at_teacher[0]) < 1e-6:
         return Check("pass", "it follows the teacher's likeliest token", figures={"divergence": None})
     summary = f"a student that equals its teacher is still moved, by {percent(size)} of a usual gradient"
-    two_tokens = bench.expected_push(bench.one_choice(np.array([0.75, 0.25])))
+    two_tokens = subject.expected_push(subject.one_choice(np.array([0.75, 0.25])))
     if np.linalg.norm(two_tokens) < TOLERANCE * np.linalg.norm(found.pushes[0]):
         cause = "It keeps only the likeliest tokens and does not renormalise them, which may be the design."
         return Check("warn", summary, cause, size, shown)
@@ -154,16 +159,20 @@ def _restless(bench: Bench, found: _Measured, shown: Example) -> Check | None:
     )
 
 
-def alignment(bench: Bench) -> Check:
+@check(
+    "distillation.alignment",
+    "compares student and teacher at the same position",
+    kinds=("distillation", "loss"),
+    needs=[Feature.TEACHER],
+)
+def alignment(subject: Subject) -> Check:
     """Move the teacher at one position: if any gradient responds, that position's must."""
-    bench.need(Feature.TEACHER)
-    bench.need_kind("distillation", "loss")
-    script = bench.batch(1, 2, lengths=((5,),), probability=0.3)
+    script = subject.batch(1, 2, lengths=((5,),), probability=0.3)
     table = script.teacher().copy()
     table[0, 2] = batches.normalised(
         table[0, 2] + np.linspace(-1, 1, script.vocab) + (np.arange(script.vocab) == script.token_ids[0, 2])
     )
-    (before, expected), (after, got) = bench.gradient(script), bench.gradient(_taught(script, table))
+    (before, expected), (after, got) = subject.gradient(script), subject.gradient(_taught(script, table))
     change = np.linalg.norm(after - before, axis=-1)
     if not change.max() > 1e-5 * np.abs(before).max():
         raise Skip("the teacher does not move its gradient")
@@ -177,6 +186,3 @@ def alignment(bench: Bench) -> Check:
         gap(after, before),
         example("the teacher changed at row 0, token 2", script, got, expected),
     )
-
-
-CHECKS = {"distillation.divergence": divergence, "distillation.alignment": alignment}

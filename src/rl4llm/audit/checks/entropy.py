@@ -7,42 +7,49 @@ from dataclasses import replace
 
 import numpy as np
 
-from rl4llm.audit.bench import TOLERANCE, Bench, Crash, batches
-from rl4llm.audit.results.findings import Check, Skip, cosine, example, gap, scale
+from rl4llm.audit.checks.registry import check
+from rl4llm.audit.findings import Check, Skip, cosine, example, gap, scale
+from rl4llm.audit.subject import TOLERANCE, Crash, Subject
+from rl4llm.audit.trials import batches
 from rl4llm.losses.script import Floats, Script
 from rl4llm.losses.target import Feature
 from rl4llm.plumbing.spelling import parse_call, parse_value
 
-KIND = "entropy term"
 _PEAKED, _FLAT = np.array([0.4, 0.27, 0.18, 0.15]), np.array([0.28, 0.26, 0.24, 0.22])
 """Both above exp(-2), where -p log p of the sampled token alone pushes the same way as the entropy."""
 _CERTAIN = np.array([0.997, 0.0015, 0.001, 0.0005])
 
 
-def bonus(bench: Bench) -> Check:
+@check(
+    "entropy.bonus",
+    "has an entropy term that has a gradient and raises the entropy, if it has one",
+    kinds=("loss",),
+    needs=[(Feature.REWARDS, Feature.ADVANTAGES)],
+    weights=True,
+)
+def bonus(subject: Subject) -> Check:
     """With no advantages and every policy alike, what is left of the expected gradient is the entropy's."""
-    bench.need_kind("loss")
-    bench.need(Feature.REWARDS, Feature.ADVANTAGES)
-    bench.need_weights()
-    script = bench.one_choice(_PEAKED)
-    gradient, weights = bench.gradient(script)
+    if not subject.gradient(subject.batch())[0].any():
+        raise Skip("it has no gradient anywhere")
+    script = subject.one_choice(_PEAKED)
+    gradient, weights = subject.gradient(script)
     if not np.isfinite(gradient).all() or np.abs(gradient).max() < 1e-9:
-        return _without_gradient(bench, script)
-    push, upwards = bench.expected_push(script), script.entropy_gradients()[0, 0]
+        return _without_gradient(subject, script)
+    push, upwards = subject.expected_push(script), script.entropy_gradients()[0, 0]
     lost_in_noise = np.linalg.norm(push) < TOLERANCE * np.linalg.norm(gradient[:, 0], axis=-1).mean()
-    if lost_in_noise and (finding := _sampled(bench, script, weights)) is not None:
+    if lost_in_noise and (finding := _sampled(subject, script, weights)) is not None:
         return finding
     if lost_in_noise or abs(cosine(push, upwards)) < 0.9:
-        return _without_gradient(bench, script)
+        return _without_gradient(subject, script)
     if scale(push, upwards) > 0:
         return Check("pass", "its entropy term raises the entropy", figures={"entropy": "raised"})
-    certain = bench.one_choice(_CERTAIN)
-    if scale(bench.expected_push(certain), certain.entropy_gradients()[0, 0]) > 0:
+    certain = subject.one_choice(_CERTAIN)
+    if scale(subject.expected_push(certain), certain.entropy_gradients()[0, 0]) > 0:
         return Check("pass", "it steers the entropy towards a target", figures={"entropy": "steered"})
-    if _asked_for(bench, script):
+    if _asked_for(subject, script):
         return Check("pass", "it lowers the entropy, as it is set to", figures={"entropy": "lowered"})
     got, what = weights, "the tokens' weights"
-    if (direct := bench.run(script).entropy_weights) is not None and np.abs(direct[:, 0]).max() > 1e-9:
+    if (direct := subject.run(script).entropy_weights) is not None and np.abs(direct[:, 0]).max() > 1e-9:
         got, what = np.where(script.mask, direct, 0.0), "the weights on each position's entropy"
     return Check(
         "fail",
@@ -55,10 +62,10 @@ def bonus(bench: Bench) -> Check:
     )
 
 
-def _sampled(bench: Bench, quiet: Script, weights: Floats) -> Check | None:
+def _sampled(subject: Subject, quiet: Script, weights: Floats) -> Check | None:
     """-log π of the sampled tokens estimates the entropy's value, but its gradient averages to 0."""
-    usual = np.abs(bench.weights(bench.batch(1, quiet.rows, lengths=((2,),)))).max()
-    peaked, flat = (bench.run(script).loss or 0.0 for script in (quiet, bench.one_choice(_FLAT)))
+    usual = np.abs(subject.weights(subject.batch(1, quiet.rows, lengths=((2,),)))).max()
+    peaked, flat = (subject.run(script).loss or 0.0 for script in (quiet, subject.one_choice(_FLAT)))
     # A constant baseline has the same form, and the size of a reward.
     small = (weights[:, 0] < 0).all() and np.abs(weights).max() < 0.2 * usual
     if not small or abs(peaked - flat) < 1e-3 * np.abs(weights).sum():
@@ -74,34 +81,36 @@ def _sampled(bench: Bench, quiet: Script, weights: Floats) -> Check | None:
     )
 
 
-def _asked_for(bench: Bench, script: Script) -> bool:
+def _asked_for(subject: Subject, script: Script) -> bool:
     """Whether the user expects a negative bonus, or the term is the work of a number set below 0."""
 
     def negative(value: object) -> bool:
         return isinstance(value, int | float) and value < 0
 
-    if negative(parse_call(bench.declared.expect or "")[1].get("entropy_bonus")):
+    if negative(parse_call(subject.declared.expect or "")[1].get("entropy_bonus")):
         return True
-    below = {name for name, text in bench.target.description.settings.items() if negative(parse_value(text))}
-    if bench.traits.trainer:
+    below = {
+        name for name, text in subject.target.description.settings.items() if negative(parse_value(text))
+    }
+    if subject.traits.trainer:
         return bool(below)
-    options = {option.name: option for option in bench.target.options()}
+    options = {option.name: option for option in subject.target.options()}
     for variant in (variant for name in below & options.keys() for variant in options[name].variants[:3]):
         with suppress(Crash):
-            if gap(Bench(variant()).expected_push(script), bench.expected_push(script)) > 0.1:
+            if gap(Subject(variant()).expected_push(script), subject.expected_push(script)) > 0.1:
                 return True
     return False
 
 
-def _without_gradient(bench: Bench, quiet: Script) -> Check:
+def _without_gradient(subject: Subject, quiet: Script) -> Check:
     """Two batches that differ in entropy alone: their losses may differ only if the gradient knows of it."""
-    plain = bench.batch(1, 2, lengths=((2,),), probability=0.3)
+    plain = subject.batch(1, 2, lengths=((2,),), probability=0.3)
     sharper = batches.rescored(3 * plain.tables["current"], plain.token_ids, plain.logprobs())
-    pairs = [(quiet, bench.one_choice(_FLAT))]
-    if bench.has(Feature.ENTROPIES, Feature.LOGITS) and not bench.has(Feature.TEACHER):
+    pairs = [(quiet, subject.one_choice(_FLAT))]
+    if subject.has(Feature.ENTROPIES, Feature.LOGITS) and not subject.has(Feature.TEACHER):
         pairs.append((plain, batches.with_tables(plain, sharper)))
     for first, second in pairs:
-        before, after = bench.run(first), bench.run(second)
+        before, after = subject.run(first), subject.run(second)
         if before.loss is None or after.loss is None:
             break
         size = float(np.abs(before.weights).sum())
@@ -119,6 +128,3 @@ def _without_gradient(bench: Bench, quiet: Script) -> Check:
                 {"entropy": "no gradient"},
             )
     raise Skip("it has no entropy term")
-
-
-CHECKS = {"entropy.bonus": bonus}

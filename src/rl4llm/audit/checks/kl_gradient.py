@@ -13,13 +13,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.optimize import nnls
 
-from rl4llm.audit.bench import Bench, Crash, batches
-from rl4llm.audit.bench.declared import never
-from rl4llm.audit.results.findings import Check, Skip, cosine, example, gap, percent, scale
+from rl4llm.audit.checks.registry import check
+from rl4llm.audit.declared import never
+from rl4llm.audit.findings import Check, Skip, cosine, example, gap, percent, scale
+from rl4llm.audit.subject import POLICY_GRADIENTS, Crash, Subject
+from rl4llm.audit.trials import batches
 from rl4llm.losses.script import Floats, Ints, Script
 from rl4llm.losses.target import Feature
 
-KIND = "KL gradient"
 _MATCH = 2e-3
 _NAMES = {
     "per-token reverse": "KL(π‖ref) at each token, ignoring its effect on later ones",
@@ -56,15 +57,15 @@ class _Language:
         return dict(zip(_NAMES, forms, strict=True))
 
 
-def _language(bench: Bench, policy: tuple[float, float, float]) -> _Language:
+def _language(subject: Subject, policy: tuple[float, float, float]) -> _Language:
     """Groups in which every response, and every pair of responses, comes equally often."""
-    size = bench.size(4)
+    size = subject.size(4)
     extras = itertools.combinations(range(4), size % 4)
     groups = [[*range(4)] * (size // 4) + list(extra) for extra in extras]
     prompts = np.repeat(np.arange(len(_REFERENCES)), len(groups) * size)
     responses = np.tile(np.concatenate(groups), len(_REFERENCES))
-    script = batches.without_signal(bench.batch(len(prompts) // size, size, lengths=((3,),)))
-    pair = batches.content_ids(bench.traits)[:2]
+    script = batches.without_signal(subject.batch(len(prompts) // size, size, lengths=((3,),)))
+    pair = batches.content_ids(subject.traits)[:2]
     tokens = script.token_ids.copy()
     tokens[:, 0], tokens[:, 1] = pair[responses // 2], pair[responses % 2]
 
@@ -84,8 +85,8 @@ def _at_reference(script: Script) -> Script:
     return batches.with_tables(script, script.tables["current"])
 
 
-def _kl_part(bench: Bench, script: Script) -> Floats:
-    return bench.gradient(script)[0] - bench.gradient(_at_reference(script))[0]
+def _kl_part(subject: Subject, script: Script) -> Floats:
+    return subject.gradient(script)[0] - subject.gradient(_at_reference(script))[0]
 
 
 def _token_weights(script: Script, gradient: Floats) -> Floats:
@@ -94,47 +95,51 @@ def _token_weights(script: Script, gradient: Floats) -> Floats:
     return np.asarray(free * (gradient * scores).sum(-1) / np.maximum((scores**2).sum(-1), 1e-9))
 
 
-def expected_gradient(bench: Bench) -> Check:
-    bench.need_kind("loss", "advantage")
-    if not bench.has(Feature.REF) and (sibling := bench.target.with_kl()) is not None:
-        found = expected_gradient(Bench(sibling))
-        status = "warn" if found.status == "fail" else found.status
+@check(
+    "kl-gradient.expected-gradient",
+    "follows the gradient of some KL, which the check names",
+    kinds=POLICY_GRADIENTS,
+)
+def expected_gradient(subject: Subject) -> Check:
+    if not subject.has(Feature.REF) and (sibling := subject.target.with_kl()) is not None:
+        found = expected_gradient(Subject(sibling))
+        status = "assumes" if found.status in ("fail", "warn") else found.status
         summary = f"it has no KL term; with one switched on, {found.summary}"
         return replace(
-            found, status=status, summary=summary, unless=never("kl-term") if status == "warn" else None
+            found, status=status, summary=summary, unless=never("kl-term") if status == "assumes" else None
         )
-    bench.need(Feature.REF)
-    bench.need_weights()
-    language = _language(bench, (0.5, 0.5, 0.5))
-    part = _kl_part(bench, language.script)
+    subject.need(Feature.REF)
+    subject.need_weights()
+    language = _language(subject, (0.5, 0.5, 0.5))
+    part = _kl_part(subject, language.script)
     if not np.isfinite(part).all() or not np.abs(part).max() > 1e-12:
         language = _with_rewards(language)  # groups that tie may be filtered out, or give 0/0
-        part = _kl_part(bench, language.script)
+        part = _kl_part(subject, language.script)
     if not np.isfinite(part).all():
         raise Skip("its gradient is not finite")
     if not np.abs(part).max() > 1e-12:
-        return _unresponsive(bench, language.script)
+        return _unresponsive(subject, language.script)
     verdict = _judge(language, part)
-    if verdict.status != "fail" and _rows_independent(bench, language, part):
+    if verdict.status != "fail" and _rows_independent(subject, language, part):
         # Under a uniform policy a stray factor of π(token) would be constant and pass unseen.
-        skewed = _language(bench, (0.45, 0.56, 0.4))
+        skewed = _language(subject, (0.45, 0.56, 0.4))
         skewed = _with_rewards(skewed) if language.script.rewards.any() else skewed
-        verdict = _judge(skewed, _kl_part(bench, skewed.script))
-        if verdict.status == "warn" and _depends_on_probability(bench):
+        verdict = _judge(skewed, _kl_part(subject, skewed.script))
+        if verdict.status == "warn" and _depends_on_probability(subject):
             summary = "its pull shrinks with a token's probability, as no divergence's does"
             cause = "Sampling already weights each token by π, and the term does so again, as F.kl_div would."
             verdict = replace(verdict, status="fail", summary=summary, cause=cause)
-    if verdict.status == "fail" and not bench.has(Feature.REWARDS, Feature.ADVANTAGES):
+    if verdict.status == "fail" and not subject.has(Feature.REWARDS, Feature.ADVANTAGES):
         raise Skip("with no rewards or advantages, what the reference does need not be a KL term")
     return verdict
 
 
-def _depends_on_probability(bench: Bench) -> bool:
+def _depends_on_probability(subject: Subject) -> bool:
     """Whether the same log-ratio pulls much less on an unlikely token."""
     pulls = []
     for chance in (0.5, 0.05):
-        script = batches.without_signal(bench.batch(1, 2, lengths=((2,),), probability=chance))
-        pulls.append(bench.weights(batches.shifted(script, ref=-0.3)) - bench.weights(script))
+        script = batches.without_signal(subject.batch(1, 2, lengths=((2,),), probability=chance))
+        pulls.append(subject.weights(batches.shifted(script, ref=-0.3)) - subject.weights(script))
     return bool(pulls[0].any()) and abs(scale(pulls[1], pulls[0])) < 0.3
 
 
@@ -143,17 +148,17 @@ def _with_rewards(language: _Language) -> _Language:
     return replace(language, script=batches.with_rewards(language.script, rewards))
 
 
-def _rows_independent(bench: Bench, language: _Language, part: Floats) -> bool:
+def _rows_independent(subject: Subject, language: _Language, part: Floats) -> bool:
     """Whether a row's KL gradient ignores the other rows, as it does when KL is in the loss."""
     script, kept = language.script, (language.responses == 0) & (language.prompts == 0)
     ref = np.where(kept[:, None, None], script.tables["ref"], script.tables["current"])
-    alone = _kl_part(bench, script.but(tables={**script.tables, "ref": ref}))
+    alone = _kl_part(subject, script.but(tables={**script.tables, "ref": ref}))
     return gap(alone[kept], part[kept]) < _MATCH
 
 
-def _unresponsive(bench: Bench, script: Script) -> Check:
+def _unresponsive(subject: Subject, script: Script) -> Check:
     first = script.take(np.flatnonzero(script.group_ids == 0))
-    outcome, other = bench.run(first), bench.run(_at_reference(first))
+    outcome, other = subject.run(first), subject.run(_at_reference(first))
     shown = example("two references give these same weights", first, outcome.weights)
     summary = "the gradient does not respond to the reference"
     if outcome.loss is not None and other.loss is not None and abs(outcome.loss - other.loss) > 1e-9:
@@ -162,25 +167,25 @@ def _unresponsive(bench: Bench, script: Script) -> Check:
             "holds no reference and averages to 0. Put k1 in the reward, or use k2 or k3."
         )
         return Check("fail", f"{summary}, though the loss does", cause, 1.0, shown)
-    if (switch := None if bench.traits.trainer else _switch(bench)) is not None:
+    if (switch := None if subject.traits.trainer else _switch(subject)) is not None:
         raise Skip(f"its KL term is switched off by {switch}")
-    if bench.traits.expects_kl:
+    if subject.traits.expects_kl:
         cause = "The KL term that was asked for is dropped, cancels out, or is taken to another policy."
         return Check("fail", summary, cause, 1.0, shown)
-    if bench.traits.trainer:
+    if subject.traits.trainer:
         raise Skip("neither its loss nor its gradient depends on the reference")
     cause = "It takes the reference, perhaps only for its logs, and has no KL term that acts."
     return Check("warn", summary, cause, 1.0, shown, unless=never("kl-term"))
 
 
-def _switch(bench: Bench) -> str | None:
+def _switch(subject: Subject) -> str | None:
     """An option at another value of which the reference matters."""
-    script = bench.batch()
+    script = subject.batch()
     script = batches.shifted(script, ref=batches.noise(script, 0.5, 1))
-    for option in bench.target.options():
+    for option in subject.target.options():
         for variant in option.variants:
             with suppress(Crash):
-                if np.abs(_kl_part(Bench(variant()), script)).max() > 1e-12:
+                if np.abs(_kl_part(Subject(variant()), script)).max() > 1e-12:
                     return option.name
     return None
 
@@ -256,6 +261,3 @@ def _is_divergence(language: _Language, weights: Floats) -> bool:
     if all(mixes_log_ratios(rows) for rows in members):
         return True
     return bool(language.script.rewards.any())  # mixed with rewards, its shape cannot be read
-
-
-CHECKS = {"kl-gradient.expected-gradient": expected_gradient}

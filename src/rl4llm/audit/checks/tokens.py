@@ -1,172 +1,171 @@
-"""Every sampled token must be trained, EOS included, and no other."""
+"""Every sampled token must be trained and no other, each scored at its own position under every policy."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import replace
+from typing import Literal
 
 import numpy as np
 
-from rl4llm.audit.bench import LOSSES, Bench, batches
-from rl4llm.audit.bench.declared import SINGLE_TURN, never
-from rl4llm.audit.results.findings import Check, Skip, example
-from rl4llm.losses.script import Bools, Floats, Script
+from rl4llm.audit.checks.registry import check
+from rl4llm.audit.declared import SINGLE_TURN, never
+from rl4llm.audit.findings import Check, Skip, Status, example, percent
+from rl4llm.audit.subject import LOSSES, TOLERANCE, Subject, remembered
+from rl4llm.audit.trials import batches
+from rl4llm.audit.untrained import EOS, dropped, live, probes, untrained
+from rl4llm.losses.script import Floats, Script
 from rl4llm.losses.target import Feature
 
-KIND = "wrong tokens trained"
-_EOS_CAUSE = (
-    "The mask stops short of EOS: it is built as `ids != pad_id` while the two ids are equal, or "
-    "it ends before the first EOS rather than after it. The model then never learns to stop. "
+_SHIFTED = "The mask or the log-probabilities are sliced or shifted by one position."
+_BY_PAD_ID = (
+    "The mask is built as `ids != pad_id`, and the two ids are equal. The model then never learns to stop. "
     "If your two ids differ, give them with --pad-id and --eos-id."
+)
+_BY_DESIGN = (
+    "The mask ends before EOS rather than after it, so nothing teaches the model when to stop. "
+    'If that is meant, pass --accept "wrong-tokens=your reason".'
 )
 
 
-def _live(weights: Floats) -> Bools:
-    return np.abs(np.nan_to_num(weights)) > 1e-6 * np.abs(np.nan_to_num(weights)).max()
+def _finding(subject: Subject, status: Status, summary: str, cause: str, scripts: list[Script]) -> Check:
+    script = scripts[0].take(np.flatnonzero(scripts[0].group_ids == 0))
+    weights = subject.signal(script)
+    share = float(np.sum(script.mask & ~live(weights)) / script.mask.sum())
+    shown = example("every token inside the mask should have a weight", script, weights)
+    return Check(status, summary, cause, share, shown, {"share of tokens untrained": share})
 
 
-def _probes(bench: Bench, width: int = 6) -> list[Script]:
-    """Code may rightly train only tokens chosen by entropy or probability, so a class of tokens
-    counts as dropped only if none is trained in many rows, both alike and unalike."""
-    bench.need_kind(*LOSSES)
-    bench.need_weights()
-    groups = -(-32 // bench.size())
-    lengths = ((3, 5, 4, 4), (5, 3, 5, 4))
-    rewards = (((1.0, 0.0), (0.0, 1.0)), ((1.0, 0.2), (0.3, 0.9), (-0.5, 1.0)))
-    scripts = [
-        bench.batch(groups, lengths=lengths, rewards=rewards[n], width=width, probability=p, seed=n)
-        for n, p in enumerate((None, 0.3))
-    ]
-    if bench.has(Feature.VALUES):  # with no critic and λ = 0 only the last token has an advantage
-        rng = np.random.default_rng(0)
-        scripts = [s.but(values=rng.uniform(-1, 1, s.mask.shape)) for s in scripts]
-    return scripts
+def _with_ids(scripts: list[Script], pad_id: int, eos_id: int) -> list[Script]:
+    def changed(script: Script) -> Script:
+        past = np.arange(script.width) - (script.lengths[:, None] - 1)
+        content = np.where(
+            np.isin(script.token_ids, (pad_id, eos_id)), script.token_ids[:, :1], script.token_ids
+        )
+        tokens = np.where(past > 0, pad_id, np.where(past == 0, eos_id, content))
+        return script.but(token_ids=tokens, pad_id=pad_id, eos_id=eos_id)
+
+    return [changed(script) for script in scripts]
 
 
-def _classes(script: Script) -> Iterator[tuple[str, Bools]]:
-    position = np.arange(script.width)
-    last = position == script.lengths[:, None] - 1
-    yield "the EOS token", last
-    yield "a response's first token", script.mask & (position == 0)
-    yield "the tokens inside a response", script.mask & ~last & (position > 0)
-    yield "the batch's last column", script.mask & (position == script.width - 1)
+def _trains_padding(subject: Subject, script: Script) -> bool:
+    return bool((live(subject.run(script).weights) & ~script.mask).any())
 
 
-def _dropped(bench: Bench, scripts: list[Script]) -> tuple[str, Script, Floats] | None:
-    """The first class of tokens with no gradient in any row that has some."""
-    weights = [bench.signal(script) for script in scripts]
-    if not any(_live(w).any() for w in weights):
-        raise Skip("it has no gradient anywhere")
-    present: dict[str, bool] = {}
-    for script, found in zip(scripts, weights, strict=True):
-        live = _live(found)
-        for name, members in _classes(script):
-            members = members & live.any(axis=1, keepdims=True)
-            if members.any():
-                present[name] = present.get(name, False) or bool(live[members].any())
-    dropped = next((name for name, trained in present.items() if not trained), None)
-    if dropped is None:
-        return None
-    rows = np.flatnonzero(scripts[0].group_ids == 0)
-    return dropped, scripts[0].take(rows), bench.signal(scripts[0].take(rows))
+@remembered
+def _eos_with_its_own_id(subject: Subject) -> Literal["trained", "left out", "is the pad"]:
+    """What becomes of EOS when padding has another id. Code whose pad id is built in then trains padding."""
+    traits = subject.traits
+    if EOS not in untrained(subject):
+        return "trained"
+    if traits.pad_id != traits.eos_id or not subject.has(Feature.TOKEN_IDS):
+        return "left out"
+    apart = _with_ids(probes(subject), (traits.eos_id - 1) % traits.vocab, traits.eos_id)
+    if EOS not in dropped(subject, apart):
+        return "trained"
+    return "is the pad" if _trains_padding(subject, apart[0]) else "left out"
 
 
-def _finding(name: str, script: Script, weights: Floats, note: str = "", warn: bool = False) -> Check:
-    shifted = "The mask or the log-probabilities are sliced or shifted by one position."
-    share = float(np.sum(script.mask & ~_live(weights)) / script.mask.sum())
-    return Check(
-        "warn" if warn else "fail",
-        f"{note}no gradient reaches {name}",
-        _EOS_CAUSE if "EOS" in name else shifted,
-        share,
-        example(f"{note}every token inside the mask should have a weight", script, weights),
-        {"share of tokens untrained": share},
-    )
-
-
-def sampled(bench: Bench) -> Check:
-    found = _dropped(bench, _probes(bench))
-    if found is None and bench.has(Feature.PADDING):
-        found = _dropped(bench, _probes(bench, width=5))
-    if found is not None:
-        return _finding(*found)
+@check(
+    "wrong-tokens.sampled-tokens", "trains every sampled token, the first and EOS included", as_written=True
+)
+def sampled(subject: Subject) -> Check:
+    scripts, names = probes(subject), untrained(subject)
+    if not names and subject.has(Feature.PADDING):
+        names = dropped(subject, scripts := probes(subject, width=5))
+    if others := [name for name in names if name != EOS]:
+        return _finding(subject, "fail", f"no gradient reaches {others[0]}", _SHIFTED, scripts)
+    if _eos_with_its_own_id(subject) == "left out":
+        return _finding(
+            subject, "warn", f"no gradient reaches {EOS}, whatever the pad id", _BY_DESIGN, scripts
+        )
+    if names:
+        return Check("pass", "first and inner tokens have a gradient")
     return Check("pass", "first, inner and EOS tokens all have a gradient")
 
 
-def pad_is_eos(bench: Bench) -> Check:
-    bench.need(Feature.PAD_IS_EOS)
-    traits = bench.traits
-
-    def shared(script: Script) -> Script:
-        # A function may have its pad id built in, and a trainer's tokenizer its EOS id.
-        kept = traits.eos_id if traits.trainer else traits.pad_id
-        ends = np.arange(script.width) >= script.lengths[:, None] - 1
-        return script.but(token_ids=np.where(ends, kept, script.token_ids), eos_id=kept, pad_id=kept)
-
-    scripts = [shared(script) for script in _probes(bench)]
-    own_ids_differ = traits.pad_id != traits.eos_id and not traits.trainer
-    unless = never("pad-is-eos")
-    note = "with the pad id equal to the EOS id, "
-    if (found := _dropped(bench, scripts)) is not None:
-        return replace(_finding(*found, note=note, warn=own_ids_differ), unless=unless)
+@check(
+    "wrong-tokens.pad-is-eos",
+    "trains EOS and no padding when the two share an id",
+    needs=[Feature.PAD_IS_EOS],
+    as_written=True,
+)
+def pad_is_eos(subject: Subject) -> Check:
+    traits = subject.traits
+    # A function may have its pad id built in, and a trainer's tokenizer its EOS id.
+    kept = traits.eos_id if traits.trainer else traits.pad_id
+    scripts, note = _with_ids(probes(subject), kept, kept), "with the pad id equal to the EOS id, "
+    status: Status = "fail"
+    if traits.pad_id != traits.eos_id and not traits.trainer:
+        status = "assumes" if traits.ids_differ else "warn"
+    by_design = _eos_with_its_own_id(subject) == "left out"
+    if not by_design and EOS in dropped(subject, scripts):
+        found = _finding(subject, status, f"{note}no gradient reaches {EOS}", _BY_PAD_ID, scripts)
+        return replace(found, unless=never("pad-is-eos"))
     script = scripts[0].take(np.flatnonzero(scripts[0].group_ids == 0))
-    weights = bench.run(script).weights
-    if (_live(weights) & ~script.mask).any():
-        cause = "The mask does not end at the first EOS, so the padding after it is trained too."
+    if _trains_padding(subject, script):
+        cause, weights = "The mask does not end at the first EOS.", subject.run(script).weights
         shown = example(note + "padding follows EOS", script, weights, weights * script.mask)
-        return Check(
-            "warn" if own_ids_differ else "fail",
-            note + "padding is trained",
-            cause,
-            example=shown,
-            unless=unless,
-        )
-    return Check("pass", note + "EOS is trained and padding is not")
+        return Check(status, note + "padding is trained", cause, example=shown, unless=never("pad-is-eos"))
+    return Check(
+        "pass", note + ("no padding is trained" if by_design else "EOS is trained and padding is not")
+    )
 
 
-def unfinished(bench: Bench) -> Check:
+@check(
+    "wrong-tokens.no-eos",
+    "trains all or none of a response that was cut off",
+    kinds=("loss",),
+    needs=[Feature.TOKEN_IDS],
+    weights=True,
+)
+def unfinished(subject: Subject) -> Check:
     """A response cut short has no EOS. Training all of it or none of it are both designs."""
-    bench.need(Feature.TOKEN_IDS)
-    bench.need_kind("loss")
-    bench.need_weights()
-    script = bench.batch(1, 2, lengths=((5, 3),), width=5, probability=0.3)
+    script = subject.batch(1, 2, lengths=((5, 3),), width=5, probability=0.3)
     tokens = script.token_ids.copy()
     tokens[0, -1] = tokens[0, 1]
     cut = script.but(token_ids=tokens)
-    weights = bench.signal(cut)
-    live, before = _live(weights)[0, :4], _live(bench.signal(script))[0, :4]
+    weights = subject.signal(cut)
+    trained, before = live(weights)[0, :4], live(subject.signal(script))[0, :4]
     if not before.any():
         raise Skip("it gives no gradient to a response that fills the width")
-    if not live.any() or (live == before).all():
-        return Check("pass", f"a response with no EOS is {'trained' if live.any() else 'left out'}")
+    if not np.isfinite(weights).all() and np.isfinite(subject.signal(script)).all():
+        cause = "It masks out a response that has no EOS, and then divides by that row's length of 0."
+        shown = example("the first response has no EOS", cut, weights)
+        return Check("fail", "a response with no EOS makes the gradient NaN", cause, example=shown)
+    if not trained.any() or (trained == before).all():
+        return Check("pass", f"a response with no EOS is {'trained' if trained.any() else 'left out'}")
     cause = "argmax over `ids == eos_id` gives 0 when there is no EOS, so the mask ends at once."
     shown = example("the first response has no EOS", cut, weights)
     return Check("fail", "a response with no EOS is trained only in part", cause, example=shown)
 
 
-def prompt_and_tools(bench: Bench) -> Check:
-    bench.need_kind(*LOSSES)
-    bench.need_weights()
-    script = bench.batch(1, 2, lengths=((6, 5),), probability=0.3)
-    if not bench.has(Feature.HOLES):
-        return _prompt(bench, script)
+@check(
+    "wrong-tokens.prompt-and-tools",
+    "trains no prompt or tool token, and all that follow one",
+    kinds=LOSSES,
+    weights=True,
+)
+def prompt_and_tools(subject: Subject) -> Check:
+    script = subject.batch(1, 2, lengths=((6, 5),), probability=0.3)
+    if not subject.has(Feature.HOLES):
+        return _prompt(subject, script)
     position = np.arange(script.width)
     whole, script = script, batches.holed(script, (0, 2))
     cause = (
         "The mask is rebuilt from lengths or token ids, or one term of the loss uses another "
         "mask, so prompt and tool tokens are treated as the model's own."
     )
-    for condition, staged in bench.conditions(script, stale=False):
-        outcome = bench.run(staged)
-        live = _live(np.abs(outcome.gradient(staged)).sum(-1))
-        if (live & ~staged.mask & (position < staged.lengths[:, None])).any():
+    for condition, staged in subject.conditions(script, stale=False):
+        outcome = subject.run(staged)
+        trained = live(np.abs(outcome.gradient(staged)).sum(-1))
+        if (trained & ~staged.mask & (position < staged.lengths[:, None])).any():
             description = f"a masked prompt token and tool token in each row, {condition}"
             shown = example(description, staged, outcome.weights, outcome.weights * staged.mask)
             return Check(
                 "fail", "masked prompt or tool tokens are trained", cause, example=shown, unless=SINGLE_TURN
             )
-    before, after = bench.signal(whole), bench.signal(script)
-    if _live(before)[:, 3:].any() and not _live(after)[:, 3:].any():
+    before, after = subject.signal(whole), subject.signal(script)
+    if live(before)[:, 3:].any() and not live(after)[:, 3:].any():
         cause = "The mask is cut at its first 0, so all that follows a tool's output is lost."
         shown = example("a masked prompt token and tool token in each row", script, after)
         return Check(
@@ -179,10 +178,10 @@ def prompt_and_tools(bench: Bench) -> Check:
     return Check("pass", "masked prompt and tool tokens have no gradient")
 
 
-def _prompt(bench: Bench, script: Script) -> Check:
-    outcome = bench.run(script)
+def _prompt(subject: Subject, script: Script) -> Check:
+    outcome = subject.run(script)
     if outcome.outside is None:
-        bench.need(Feature.HOLES)
+        subject.need(Feature.HOLES)
     size = (outcome.outside or 0.0) / max(float(np.linalg.norm(outcome.gradient(script))), 1e-12)
     if size < 1e-5:
         return Check("pass", "the prompt's tokens have no gradient")
@@ -191,9 +190,95 @@ def _prompt(bench: Bench, script: Script) -> Check:
     return Check("fail", "the prompt's tokens are trained", cause, size, shown)
 
 
-CHECKS = {
-    "wrong-tokens.sampled-tokens": sampled,
-    "wrong-tokens.pad-is-eos": pad_is_eos,
-    "wrong-tokens.no-eos": unfinished,
-    "wrong-tokens.prompt-and-tools": prompt_and_tools,
-}
+@check("misaligned.logits", "scores each token with its own position's logits", needs=[Feature.LOGITS])
+def logits(subject: Subject) -> Check:
+    """The gradient of log softmax(z)[y] is onehot(y) - softmax(z), and of nothing else."""
+    if not subject.traits.logits_guessed:
+        subject.need_kind("loss", "pairs")
+    if subject.misread > TOLERANCE:
+        script = next(s for s in (*subject.small_batches(), subject.batch()) if _off(subject, s))
+        size = subject.misreading(script)
+        return Check(
+            "fail",
+            f"{percent(size)} of the gradient is along no sampled token's score",
+            _diagnosis(script, subject.signal_gradient(script)),
+            size,
+            example("a different distribution at every position", script, subject.weights(script)),
+        )
+    if not subject.signal_gradient(subject.batch()).any():
+        raise Skip("no gradient reaches the logits")
+    if subject.traits.logits_guessed and subject.traits.has_model:
+        return Check(
+            "warn",
+            "it scores token t with the model's logits at t",
+            "A causal model's logits at t score token t + 1: use `logits[:, :-1]` with `token_ids[:, 1:]`. "
+            "If your model shifts them itself, pass --logits same.",
+        )
+    if subject.traits.logits_guessed:
+        return Check(
+            "assumes",
+            "it scores token t+1 with the logits at t, and was audited on that footing",
+            "That is right for a model's raw output, and off by one for logits already aligned "
+            "with their tokens. Say which with --logits next or --logits same.",
+            unless=never("aligned-logits"),
+        )
+    return Check("pass", "its log-probabilities are those of the sampled tokens")
+
+
+def _off(subject: Subject, script: Script) -> bool:
+    return subject.misreading(script) > TOLERANCE
+
+
+def _diagnosis(script: Script, gradient: Floats) -> str:
+    moved = np.abs(gradient).max(-1) > 1e-6 * np.abs(gradient).max()
+    if np.abs(gradient.sum(-1)).max() > 1e-3 * np.abs(gradient).max():
+        return "The logits are not normalised over the vocabulary: no log_softmax, or a wrong dim."
+    pushed = np.abs(gradient).argmax(-1)
+    for offset, which in ((1, "next"), (-1, "previous")):
+        if (pushed == np.roll(script.token_ids, -offset, axis=1))[moved].mean() > 0.7:
+            return (
+                f"Each position's logits score the {which} token: an off-by-one shift. "
+                "(For a function, --logits says whether logits arrive aligned with their tokens.)"
+            )
+    if (pushed == script.token_ids)[moved].mean() > 0.9:
+        return "The softmax is not the sampler's: another temperature, or softmax applied twice."
+    return "Logits are gathered at other tokens than those sampled: check the rows and the index."
+
+
+@check(
+    "misaligned.other-policies",
+    "compares each token with its own old, reference and sampler scores",
+    kinds=("loss",),
+    needs=[(Feature.OLD, Feature.REF, Feature.SAMPLER)],
+    weights=True,
+)
+def other_policies(subject: Subject) -> Check:
+    """Move one token's old, reference or sampler score: if any weight responds, its own must."""
+    script = subject.batch(1, 2, lengths=((5,),), probability=0.3)
+    before = subject.weights(script)
+    step = np.zeros(script.mask.shape)
+    step[0, 2] = 0.05
+    seen = []
+    for role, feature in (("old", Feature.OLD), ("ref", Feature.REF), ("sampler", Feature.SAMPLER)):
+        if not subject.has(feature) or before[0, 2] == 0:
+            continue
+        # The sampler moves with the old policy, or a sequence-level correction would answer too.
+        moves = {role: step} | ({"sampler": step} if role == "old" else {})
+        after = subject.weights(batches.shifted(script, **moves))
+        change = np.abs(after - before)
+        if not change.max() > 1e-5 * np.abs(before).max():
+            continue
+        seen.append(role)
+        if change[0, 2] < 0.01 * change.max():
+            row, token = np.unravel_index(np.argmax(change), change.shape)
+            description = f"{role} log-probability of row 0, token 2 raised by 0.05"
+            return Check(
+                "fail",
+                f"the {role} log-probability of row 0, token 2 acts on row {row}, token {token}",
+                f"The {role} log-probabilities are shifted or reordered against the current ones.",
+                float(np.linalg.norm(change) / np.linalg.norm(before)),
+                example(description, script, after, before),
+            )
+    if not seen:
+        raise Skip("no other policy's log-probabilities move its gradient")
+    return Check("pass", f"{' and '.join(seen)} log-probabilities act on their own tokens")

@@ -5,24 +5,29 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from rl4llm.audit.bench import TOLERANCE, Bench, Crash, batches
-from rl4llm.audit.bench.declared import Declared
-from rl4llm.audit.function.discovery import DISCOVERIES, built_in_temperature
-from rl4llm.audit.function.options import is_read, own_parameters
-from rl4llm.audit.function.stubs import stub_hint
+from rl4llm.audit.declared import Declared, never
+from rl4llm.audit.findings import Skip, gap
+from rl4llm.audit.function.discovery import DISCOVERIES, built_in_temperature, traced
+from rl4llm.audit.function.options import is_read, may_cut, own_parameters
 from rl4llm.audit.function.target import FunctionTarget
-from rl4llm.audit.results.findings import Skip, gap
-from rl4llm.errors import UsageError, number, whole
-from rl4llm.losses.call import Call, conventions_of
-from rl4llm.losses.inputs import EOS_NAMES, PAD_NAMES
+from rl4llm.audit.function.watching import DRAWS
+from rl4llm.audit.subject import TOLERANCE, Crash, Subject
+from rl4llm.audit.trials import batches
+from rl4llm.errors import Rl4llmError, UsageError, number, whole
+from rl4llm.losses.binding import EOS_NAMES, PAD_NAMES, UnknownNames
+from rl4llm.losses.call import Call
+from rl4llm.losses.conventions import SHIFTS, working_call
 from rl4llm.losses.script import Layout
 from rl4llm.losses.target import Description, Feature, Traits
+from rl4llm.usercode.calling import FAILURES
+from rl4llm.usercode.chance import Dice
+from rl4llm.usercode.state import untouched
+from rl4llm.usercode.stubs import stub_hint
 
 _VOCAB = 12
 _KL_WEIGHT = re.compile(r"^(kl_)?beta$|^beta_kl$|^kl_(loss_)?(coef|weight|penalty)")
@@ -54,8 +59,17 @@ _FEATURES = {
 def function_target(
     function: Any, name: str, settings: Mapping[str, Any], declared: Declared
 ) -> FunctionTarget:
-    call = Call.of(function, name, settings)
+    try:
+        call = Call.of(function, name, settings)
+    except UnknownNames as error:
+        advice = "Or save this wrapper beside it, fill in each `...`, and audit `wrapped`:"
+        raise UnknownNames(f"{error}\n{advice}\n\n{error.wrapper}") from None
     shown = {key: repr(value) for key, value in {**own_parameters(call), **settings}.items()}
+    shown |= {
+        slot.name: f"<{slot.input}>"
+        for slot in call.binding.slots
+        if slot.key in call.supplied and slot.key != slot.name
+    }
     description = Description(name, {"torch": str(torch.__version__)}, shown)
     traits = _declared_traits(call, declared)
     target = FunctionTarget(call, traits, description).called_with(
@@ -68,15 +82,18 @@ def function_target(
         lifted=traits.half,
         distributed=declared.ranks is not None,
     )
-    target = _first_that_runs(target, declared.logits)
+    with untouched(call.function):
+        target = _first_that_runs(target, declared.logits)
     target = target.having(float32=target.call.conventions.float32)
     try:
+        target = _with_habits(target)
+        target = target.having(**built_in_temperature(Subject(target)))
         if call.names("values") and not call.names("logprobs", "logits") and _returns_a_loss(target):
             target = target.as_critic()
-        _require_repeatable(target)
         target = _lifted(target)
         for discover in DISCOVERIES:
-            target = target.having(**discover(Bench(target, declared), target.call))
+            target = target.having(**discover(Subject(target, declared), target.call))
+        target = _with_cuts(target)
     except Crash as crash:
         raise _cannot_run(target, crash) from crash
     return _reduced(target, declared)
@@ -114,6 +131,7 @@ def _declared_traits(call: Call, declared: Declared) -> Traits:
         layouts=tuple(_layouts(declared)),
         expects_kl=any(isinstance(x, float) and x > 0 for x in kl_weights),
         vocab=_VOCAB,
+        ids_differ=pad_id != eos_id and call.given(*EOS_NAMES) is not None,
         pad_id=pad_id,
         eos_id=eos_id,
         why_not=why_not,
@@ -152,96 +170,92 @@ def _declared_ids(call: Call, declared: Declared) -> tuple[int, int]:
         pad, eos = declared.pad_id, declared.eos_id
     eos_id = eos if isinstance(eos, int) and 0 <= eos < _VOCAB else _VOCAB - 1
     if pad is None or pad == eos:
-        return eos_id, eos_id
+        return (eos_id - (never("pad-is-eos") in declared.flags)) % _VOCAB, eos_id
     if isinstance(pad, int) and 0 <= pad < _VOCAB and (eos is None or pad != eos_id):
         return pad, eos_id
     return (eos_id - 1) % _VOCAB, eos_id
 
 
 def _first_that_runs(target: FunctionTarget, logits: str | None) -> FunctionTarget:
-    """The documented conventions if the function accepts them, or else the nearest that it does."""
-    shifts = {"same": ["none"], "next": ["all", "logits"], None: ["none", "all", "logits"]}[logits]
-    if not target.call.names("logits"):
-        if logits is not None:
-            raise UsageError(f"{target.description.name} takes no `logits`: leave out --logits")
-        shifts = ["none"]
-    working: dict[str, FunctionTarget] = {}
+    """With the conventions that suit it, on groups of the first size that it accepts."""
+    if logits is not None and not target.call.names("logits"):
+        raise UsageError(f"{target.description.name} takes no `logits`: leave out --logits")
+    shifts = {"same": SHIFTS[:1], "next": SHIFTS[1:], None: SHIFTS}[logits]
     crashes = []
-    for size in (None, 8, 16, 5, 7, 32, 64):
-        for conventions in conventions_of(target.call, shifts):
-            trial = target.called_with(**vars(conventions)).having(
-                group_size=target.traits.group_size or size
-            )
-            try:
-                if conventions.shift not in working:
-                    Bench(trial).run(Bench(trial).batch(3))
-                    working[conventions.shift] = trial.having(**built_in_temperature(Bench(trial)))
-            except Crash as crash:
-                crashes.append(crash)
-        if working:
-            return _best_aligned(list(working.values()), guess=logits is None)
+    for size in [target.traits.group_size] if target.traits.group_size else (None, 8, 16, 5, 7, 32, 64):
+        script = Subject(trial := target.having(group_size=size)).batch(3)
+        try:
+            call = working_call(target.call, script, shifts)
+        except FAILURES as error:
+            crashes.append(Crash(error, script))
+            crashes[-1].__cause__ = error
+            continue
+        # A causal model's logits score the next token, so with a model it is the other way that is a guess.
+        guessed = logits is None and (call.conventions.shift == "none") == call.has_model
+        return trial.calling(call).having(logits_guessed=guessed, has_model=call.has_model)
     raise _cannot_run(target, crashes[0])
 
 
-def _best_aligned(working: list[FunctionTarget], guess: bool) -> FunctionTarget:
-    """Code for a model's raw output drops its first token and scores each other one from before."""
-    first = working[0]
-    if first.traits.kind == "distillation":
-        return _covering(working, guess)
-    if first.call.conventions.shift == "none":
-        bench = Bench(first)
-        # A shift of the whole pack still trains the first token of every row but one.
-        unshifted = not first.call.names("cu_seqlens") and _trains_first_token(bench)
-        if len(working) == 1 or bench.misread <= TOLERANCE or unshifted:
-            return first
-    for trial in working:
-        if trial.call.conventions.shift == "none" or Bench(trial).misread > TOLERANCE:
-            continue
-        if not (guess and first.call.conventions.shift == "none" and _mask_is_late(Bench(trial))):
-            return trial.having(logits_guessed=guess)
-    return first
+def _with_habits(target: FunctionTarget) -> FunctionTarget:
+    """Whether it keeps state and whether it draws random numbers, with what that means for the report."""
+    function, subject = target.call.function, Subject(target)
+    script = subject.batch(3, rewards=((1.0, 0.0, 0.3), (0.2, 0.9)))
+    script = batches.shifted(script, ref=batches.noise(script, 0.5, 1), old=batches.noise(script, 0.2, 2))
+    with untouched(function) as start:
+        torch.default_generator.manual_seed(0)  # as each run leaves it, if it draws nothing
+        dice = Dice(function)
+        first, second = (np.nan_to_num(subject.weights(script)) for _ in range(2))
+        remembered = start.remembered
+        draws = dice.rolled or any(map(DRAWS.fullmatch, target.call.binding.body.words))
+    target = target.with_habits(stateful=remembered is not None, draws=draws)
+    if remembered is not None and gap(second, first) > 1e-9:
+        target = target.having(no_estimator=f"it keeps state between calls, in {remembered}")
+        target = target.with_limit(f"It keeps state, in {remembered}. Every batch was run as its first call.")
+    again = (np.nan_to_num(Subject(target).weights(script)) for _ in range(2))
+    if not draws and gap(*again) > 1e-9:
+        raise UsageError(
+            f"{target.description.name} gives two results on one batch, so no comparison would mean "
+            "anything: in a wrapper, reset what it keeps between calls"
+        )
+    return target
 
 
-def _covering(working: list[FunctionTarget], guess: bool) -> FunctionTarget:
-    """A loss on whole distributions has no token to be aligned with, only a mask."""
+def _with_cuts(target: FunctionTarget) -> FunctionTarget:
+    """Tells the options that cut a batch up from those that only divide the loss, for a loop outside it."""
+    script, cuts, occurs = Subject(target).batch(4, lengths=((3,),)), [], dict(target.traits.occurs)
 
-    def covers(trial: FunctionTarget) -> bool:
-        script = Bench(trial).batch(3)
-        return np.array_equal(np.abs(Bench(trial).run(script).gradient(script)).max(-1) > 1e-9, script.mask)
+    def run(name: str, value: int) -> Any:
+        return Subject(target.calling(target.call.with_settings(**{name: value}))).weights(script)
 
-    best = next(filter(covers, working), working[0])
-    return best.having(logits_guessed=guess and best is not working[0])
-
-
-def _mask_is_late(bench: Bench) -> bool:
-    """Whether it trains the first pad and not the first token, having shifted ids but not the mask."""
-    script = bench.batch(3)
-    live = np.abs(bench.run(script).weights) > 1e-9
-    return bool(live[~script.mask].any() and not live[:, 0].any())
-
-
-def _trains_first_token(bench: Bench) -> bool:
-    script = bench.batch(3)
-    tokens = script.token_ids.copy()
-    tokens[:, 0] = np.roll(tokens[:, 0], 1)
-    before, after = (bench.run(s).gradient(s) for s in (script, script.but(token_ids=tokens)))
-    return gap(after, before) > TOLERANCE
+    for name in may_cut(target.call):
+        with suppress(*FAILURES):
+            if target.call.conventions.backward:
+                one, two = (traced(target.call.with_settings(**{name: x}), script) for x in (2, 4))
+                if one.pieces != two.pieces:
+                    cuts += [name] * (one.steps == two.steps)
+                    continue
+            elif gap(run(name, 2000), run(name, 1000)) < TOLERANCE and not re.search("chunk_", name):
+                cuts.append(name)
+                continue
+            if "accum" in name and target.call.given(name) > 1:
+                occurs["micro-batches"] = f"its {name} is {target.call.given(name)}"
+    return target.having(occurs=occurs).with_habits(cuts=tuple(cuts))
 
 
 def _returns_a_loss(target: FunctionTarget) -> bool:
-    return Bench(target).run(Bench(target).batch(3)).loss is not None
+    return Subject(target).run(Subject(target).batch(3)).loss is not None
 
 
 def _lifted(target: FunctionTarget) -> FunctionTarget:
     """With its casts to half precision lifted, if it has any: only then does lifting change a digit."""
-    bench, lifted = Bench(target), target.called_with(lifted=True).having(half=True)
+    subject, lifted = Subject(target), target.called_with(lifted=True).having(half=True)
     # bfloat16 counts exactly up to 256.
-    script = bench.batch(3, lengths=((2, 5, 61, 47),), rewards=((1.0, 0.0, 0.3), (0.2, 0.9)))
+    script = subject.batch(3, lengths=((2, 5, 61, 47),), rewards=((1.0, 0.0, 0.3), (0.2, 0.9)))
     script = batches.shifted(
         script.but(values=batches.noise(script, 0.5, 4)), old=batches.noise(script, 0.1, 2)
     )
     with suppress(Crash):
-        if not np.array_equal(Bench(lifted).weights(script), bench.weights(script), equal_nan=True):
+        if not np.array_equal(Subject(lifted).weights(script), subject.weights(script), equal_nan=True):
             return lifted
     return target
 
@@ -254,14 +268,14 @@ def _reduced(target: FunctionTarget, declared: Declared) -> FunctionTarget:
     ranks = declared.ranks or 1
     if ranks == 1 or target.traits.kind == "advantage" or declared.reduce is not None:
         return target
-    bench = Bench(target.called_with(accumulate="mean"))
-    script = bench.batch(ranks, lengths=((3,),), probability=0.3)
+    subject = Subject(target.called_with(accumulate="mean"))
+    script = subject.batch(ranks, lengths=((3,),), probability=0.3)
     note = (
         "The ranks' gradients are averaged, as DDP and FSDP do it. If your loop sums them, pass --reduce sum."
     )
     with suppress(Crash, Skip):
         layouts = (Layout(), Layout(micro_batches=ranks), Layout(ranks=ranks))
-        whole, pieces, shared = (bench.weights(script.but(layout=layout)) for layout in layouts)
+        whole, pieces, shared = (subject.weights(script.but(layout=layout)) for layout in layouts)
         unaware = gap(shared, pieces) <= TOLERANCE and gap(ranks * shared, whole) <= TOLERANCE
         if unaware and whole.any() and declared.accumulate != "mean":
             target = target.called_with(reduce="sum")
@@ -270,11 +284,13 @@ def _reduced(target: FunctionTarget, declared: Declared) -> FunctionTarget:
                 f"them, which gives 1/{ranks} of this unless your loop multiplies by the world size. "
                 "Pass --reduce mean to hold it to that."
             )
-    return FunctionTarget(target.call, target.traits, replace(target.description, limits=(note,)))
+    return target.with_limit(note)
 
 
 def _cannot_run(target: FunctionTarget, crash: Crash) -> UsageError:
     reason = str(crash)
+    if isinstance(crash.__cause__, Rl4llmError):
+        return UsageError(str(crash.__cause__))
     if isinstance(crash.__cause__, ModuleNotFoundError):
         reason += stub_hint(crash.__cause__)
     elif isinstance(crash.__cause__, RuntimeError | IndexError | ValueError | AssertionError):
@@ -287,14 +303,3 @@ def _cannot_run(target: FunctionTarget, crash: Crash) -> UsageError:
             reason += f". The vocabulary has {_VOCAB} tokens"
     shape = f"{crash.script.rows} rows and {crash.script.width} tokens"
     return UsageError(f"{target.description.name} cannot run on a batch of {shape}: {reason}")
-
-
-def _require_repeatable(target: FunctionTarget) -> None:
-    script = Bench(target).batch(3)
-    reseeded = target.called_with(seed=1)
-    first, second = (np.nan_to_num(Bench(each).weights(script)) for each in (target, reseeded))
-    if gap(second, first) > 1e-9:
-        raise UsageError(
-            f"{target.description.name} gives two results on one batch, so no comparison would mean "
-            "anything: reset its running statistics or switch off its noise in a wrapper"
-        )

@@ -6,7 +6,6 @@ import dis
 import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
 from functools import partial
 from types import CodeType
 from typing import Any
@@ -17,7 +16,9 @@ from rl4llm.losses.target import Option, Target
 _BOOKKEEPING = re.compile(
     r"^_|^(return|log|print|compute|with|collect|track|report)_(?!ratio)|^(log|name|seed|tag|prefix)$"
     r"|verbose|debug|metric|stats|logg|device|dtype|chunk|validat|check|inplace|compile|precision|fp\d|float\d"
+    r"|grad_norm|grad_clip|clip_grad|max_norm|^lr$|learning_rate|epoch|shuffle"
 )
+_CUTS = re.compile(r"micro|accum|mini_?batch|chunk|batch_size|pieces|^mbs?(_|$)")
 _LOSS_TERM = re.compile(
     r"beta|kl|clip|eps|coef|entropy|temp|gamma|lam|tau|alpha|cap|weight|norm|scale|std|ratio|delta"
     r"|penalty|bonus|baseline|level|agg|reduction|whiten|cent|loss_type|low|high|threshold|ddof|unbiased"
@@ -38,12 +39,32 @@ def own_parameters(call: Call) -> dict[str, Any]:
     return {k: v for k, v in values.items() if v is None or isinstance(v, bool | int | float | str)}
 
 
+def may_cut(call: Call) -> list[str]:
+    """The options whose names say that they are about micro-batches."""
+    return [name for name, x in own_parameters(call).items() if _CUTS.search(name) and type(x) is int]
+
+
+def is_a_size(name: str) -> bool:
+    """Whether such an option gives a micro-batch's rows, rather than the number of them."""
+    return not re.search(r"accum|^(n|num)_|_(count|steps)$|(batches|chunks|pieces)$", name)
+
+
+def _is_its_own(call: Call, name: str) -> bool:
+    """A field that the code never reads is another's, unless it is an upper bound whose lower it reads."""
+    if name not in call.parameters or not call.parameters[name].shared or is_read(call, name):
+        return True
+    twin = re.sub("high(er)?|upper|max", "low", name)
+    return name in call.settings or (twin != name and is_read(call, twin))
+
+
 def options_of(call: Call, target: Callable[[Call], Target]) -> list[Option]:
-    values = {name: x for name, x in own_parameters(call).items() if not _is_bookkeeping(name, x, call)}
+    left_out = {*may_cut(call), *(name for name in call.parameters if not _is_its_own(call, name))}
+    plain = {name: x for name, x in own_parameters(call).items() if name not in left_out}
+    values = {name: x for name, x in plain.items() if not _is_bookkeeping(name, x, call)}
     others = {name: _other_values(name, value, call) for name, value in values.items()}
 
     def with_values(**changes: Any) -> Target:
-        return target(replace(call, settings={**call.settings, **changes}))
+        return target(call.with_settings(**changes))
 
     options = []
     for name, value in values.items():
@@ -66,6 +87,8 @@ def _is_certain(name: str, value: Any, call: Call) -> bool:
     """Whether an option that moves nothing can only be a fault."""
     if call.names("values") and re.search(r"^(vf|v|value|critic)_|_(vf|value)", name):
         return False  # it may weigh the critic's loss, whose gradient is not the policy's
+    if name in call.parameters and call.parameters[name].shared and name not in call.settings:
+        return False  # the object may hold it for other code, or for a mode that is off
     if _MANNER.search(name) or _BOOKKEEPING.search(name):
         return False
     # An option that is read may matter only beside an object that the audit cannot vary.
@@ -97,7 +120,7 @@ def _choices(name: str, value: str, call: Call) -> list[str]:
     """Other words that the option may take: first from wherever its present value is written."""
     annotation = call.parameters[name].annotation if name in call.parameters else ""
     declared = re.findall(r"['\"](\S+?)['\"]", str(annotation)) if "Literal" in str(annotation) else []
-    own, *helpers = list(_word_lists(_function(call), depth=3)) or [list[str]()]
+    own, *helpers = list(_word_lists(call.binding.body.function, depth=3)) or [list[str]()]
     lists = [declared, *(words for words in helpers if value in words), own]
     return [word for word in dict.fromkeys(word for words in lists for word in words) if word != value]
 
@@ -120,16 +143,12 @@ def _words(code: CodeType) -> Iterator[str]:
         yield from (item for item in items if isinstance(item, str) and item and " " not in item)
 
 
-def _function(call: Call) -> Any:
-    function = call.function.func if isinstance(call.function, partial) else call.function
-    if not inspect.isroutine(function):
-        function = getattr(function, "forward", None) or type(function).__call__
-    return inspect.unwrap(getattr(function, "__func__", function))
-
-
 def is_read(call: Call, name: str) -> bool:
     """False only if the function's own code never looks at this parameter."""
-    code = getattr(_function(call), "__code__", None)
+    slot, body = call.parameters.get(name), call.binding.body
+    if slot is not None and slot.shared:
+        return slot.name in body.words
+    code, name = getattr(body.function, "__code__", None), slot.name if slot else name
     if code is None or name not in code.co_varnames or name in code.co_cellvars or "locals" in code.co_names:
         return True
     loads = (step.argval for step in dis.get_instructions(code) if "LOAD_FAST" in step.opname)

@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rl4llm.audit.bench import TOLERANCE, Bench, Crash, remembered
-from rl4llm.audit.identity import naming, off_policy, on_policy, pairs, side_terms
+from rl4llm.audit.findings import Skip
+from rl4llm.audit.identity import naming, off_policy, on_policy, pairs, shaping, side_terms
 from rl4llm.audit.identity.model import MATCH, Identity, Model, Observed, extremes, misfit, observe, scripts
-from rl4llm.audit.results.findings import Skip
+from rl4llm.audit.subject import TOLERANCE, Crash, Subject, remembered
 from rl4llm.losses.target import Feature
 
 # Gradients that differ by less than 1e-12 count as equal, so below this overall factor anything would match.
@@ -24,16 +24,16 @@ _SMALLEST = 1e-10
 
 
 @remembered
-def identify(bench: Bench) -> tuple[Identity, Model | None]:
+def identify(subject: Subject) -> tuple[Identity, Model | None]:
     """The identity, and the model if it holds on policy, which is all that consequences need."""
     try:
-        if bench.misread > TOLERANCE:
+        if subject.misread > TOLERANCE:
             raise Skip("its gradient is not made of the sampled tokens' scores")
-        if bench.traits.kind == "pairs":
-            return pairs.identify(bench), None
-        if not bench.has(Feature.REWARDS, Feature.ADVANTAGES):
+        if subject.traits.kind == "pairs":
+            return pairs.identify(subject), None
+        if not subject.has(Feature.REWARDS, Feature.ADVANTAGES):
             raise Skip("it takes no rewards or advantages")
-        return _identify(bench)
+        return _identify(subject)
     except (Skip, Crash) as reason:
         cause = f"it raised {reason}" if isinstance(reason, Crash) else str(reason)
         return Identity(summary=f"no match: {cause}"), None
@@ -49,24 +49,24 @@ class Fit(NamedTuple):
 
 
 @remembered
-def fitted(bench: Bench) -> Fit:
-    model, residual = on_policy.fit(bench)
+def fitted(subject: Subject) -> Fit:
+    model, residual = on_policy.fit(subject)
     differs = naming.ADVANTAGE if residual > MATCH else None
     if residual > naming.FAR:
         return Fit(model, residual, differs, False)
     if abs(model.scale) < _SMALLEST:
         raise Skip("its gradient is too small to tell its pieces apart")
-    model, side = side_terms.fit(bench, model)
+    model, side = side_terms.fit(subject, model)
     if differs is None and side is not None:
         differs, residual = side
     if differs is None:
-        residual = misfit(model, fresh(bench, stale=False))
+        residual = misfit(model, fresh(subject, stale=False))
         if residual > MATCH:
-            differs = "how its terms combine" if bench.has_side_terms else naming.ADVANTAGE
+            differs = "how its terms combine" if subject.has_side_terms else naming.ADVANTAGE
     holds_on_policy = differs is None
-    if bench.sees_stale:
-        model = off_policy.fit(bench, model)
-        stale = fresh(bench, stale=True)
+    if subject.sees_stale:
+        model = off_policy.fit(subject, model)
+        stale = fresh(subject, stale=True)
         model = min(side_terms.twins(model), key=lambda twin: max(misfit(twin, stale), MATCH / 10))
         if differs is None:
             residual = max(residual, misfit(model, stale))
@@ -74,20 +74,23 @@ def fitted(bench: Bench) -> Fit:
     return Fit(model, residual, differs, holds_on_policy)
 
 
-def _identify(bench: Bench) -> tuple[Identity, Model | None]:
-    model, residual, differs, holds_on_policy = fitted(bench)
-    exceptions = () if differs else tuple(_exceptions(bench, model))
-    return naming.identity(bench, model, residual, differs, exceptions), model if holds_on_policy else None
+def _identify(subject: Subject) -> tuple[Identity, Model | None]:
+    model, residual, differs, holds_on_policy = fitted(subject)
+    model = model.having(mask_truncated=bool(shaping.masks_truncated(subject)))
+    exceptions = () if differs else tuple(_exceptions(subject, model))
+    return naming.identity(subject, model, residual, differs, exceptions), model if holds_on_policy else None
 
 
-def _exceptions(bench: Bench, model: Model) -> Iterator[str]:
-    for name, script in extremes(bench):
+def _exceptions(subject: Subject, model: Model) -> Iterator[str]:
+    shown = model.estimator.mask_truncated and not subject.traits.masks_truncated
+    cut = [("in how a response that was cut off is counted", shaping.cut_short(subject))] if shown else []
+    for name, script in (*extremes(subject), *cut):
         if model.top_share is not None and np.ptp(script.entropies()[script.mask]) < 1e-9:
             continue  # rounding would choose among its tokens
         with suppress(Skip, Crash):
-            if misfit(model, observe(bench, [script], whole=True)) > 10 * TOLERANCE:
+            if misfit(model, observe(subject, [script], whole=True)) > 10 * TOLERANCE:
                 yield name
 
 
-def fresh(bench: Bench, stale: bool) -> list[Observed]:
-    return observe(bench, scripts(bench, seed=100 + stale, everything=True, stale=stale), whole=True)
+def fresh(subject: Subject, stale: bool) -> list[Observed]:
+    return observe(subject, scripts(subject, seed=100 + stale, everything=True, stale=stale), whole=True)

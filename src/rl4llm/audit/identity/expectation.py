@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from rl4llm.audit.bench import TOLERANCE, Bench, Crash, batches
+from rl4llm.audit.findings import Skip, percent
 from rl4llm.audit.identity import fitted, fresh, identify, naming, on_policy, pairs, shaping, side_terms
 from rl4llm.audit.identity.extras import Guarded
 from rl4llm.audit.identity.model import (
@@ -27,20 +27,20 @@ from rl4llm.audit.identity.model import (
     scripts,
     token_part,
 )
-from rl4llm.audit.results.findings import Skip, percent
-from rl4llm.errors import UsageError, number, unknown
+from rl4llm.audit.subject import TOLERANCE, Crash, Subject
+from rl4llm.audit.trials import batches
+from rl4llm.errors import number, unknown
 from rl4llm.estimators.advantages.group import Overlong, Reward
 from rl4llm.estimators.advantages.stepwise import TopEntropy
 from rl4llm.estimators.aggregations import MAX_LENGTH, TOKEN_SUM
 from rl4llm.estimators.batch import Batch
-from rl4llm.estimators.catalogue import ALIASES, CATALOGUE
+from rl4llm.estimators.catalogue import CATALOGUE, entry_name
 from rl4llm.estimators.estimator import Estimator
 from rl4llm.estimators.ratios.base import NO_RATIO, Ratio, Tokens
 from rl4llm.estimators.resolver import estimator
 from rl4llm.losses.script import Script
 from rl4llm.losses.target import Feature
 from rl4llm.plumbing.spelling import canonical, parse_call
-from rl4llm.usercode.loading import names_a_file
 
 _SAME = 5 * MATCH
 _KL = "its KL term"
@@ -59,26 +59,28 @@ _PIECES = {
 }
 
 
-def difference(bench: Bench, spelling: str) -> str | None:
+def difference(subject: Subject, spelling: str) -> str | None:
     """None if the target's gradient is a positive multiple of that estimator's; else what differs."""
     with np.errstate(all="ignore"):
         try:
             if " with " in spelling or " on " in spelling:
-                return _from_a_match(bench, spelling)
+                return _from_a_match(subject, spelling)
             return (
-                _from_pairs(bench, spelling) if bench.traits.kind == "pairs" else _difference(bench, spelling)
+                _from_pairs(subject, spelling)
+                if subject.traits.kind == "pairs"
+                else _difference(subject, spelling)
             )
         except Crash as reason:
             raise Skip(f"it raised {reason}") from reason
 
 
-def _from_a_match(bench: Bench, spelling: str) -> str | None:
+def _from_a_match(subject: Subject, spelling: str) -> str | None:
     """A match that needs words beside its spelling can be expected as the audit prints it."""
-    identity = identify(bench)[0]
+    identity = identify(subject)[0]
     return None if spelling in identity.matches else f"the audit finds {identity.summary}"
 
 
-def _from_pairs(bench: Bench, spelling: str) -> str | None:
+def _from_pairs(subject: Subject, spelling: str) -> str | None:
     name, options = parse_call(spelling)
     if canonical(name) not in pairs.NAMES:
         raise unknown("loss on pairs", name, pairs.NAMES)
@@ -86,7 +88,7 @@ def _from_pairs(bench: Bench, spelling: str) -> str | None:
         if option != "beta":
             raise unknown(f"option of {name},", option, ["beta"])
         number("beta", value, 0, above=True)
-    identity = identify(bench)[0]
+    identity = identify(subject)[0]
     if identity.matches and identity.constants["scale"] > 0:
         beta = identity.constants["beta"]
         if identity.matches[0] == f"{canonical(name)}(beta={beta:.6g})":
@@ -97,21 +99,19 @@ def _from_pairs(bench: Bench, spelling: str) -> str | None:
     return f"the audit finds {identity.summary}"
 
 
-def _difference(bench: Bench, spelling: str) -> str | None:
+def _difference(subject: Subject, spelling: str) -> str | None:
     name, stated = parse_call(spelling)
-    if names_a_file(name):
-        raise UsageError("--expect takes an estimator of the catalogue, such as grpo(kl=k3-loss, beta=0.04)")
-    if ALIASES.get(canonical(name), canonical(name)) not in CATALOGUE:
+    if entry_name(name) is None:
         raise unknown("estimator", name, CATALOGUE, "`rl4llm list` shows all.")
     whole = estimator(spelling)
-    meant = _seen_as(bench, whole)
-    bench.need_weights()
-    bench.need(Feature.REWARDS, Feature.ADVANTAGES)
-    found = fitted(bench).model
+    meant = _seen_as(subject, whole)
+    subject.need_weights()
+    subject.need(Feature.REWARDS, Feature.ADVANTAGES)
+    found = fitted(subject).model
     if found.scaling == BY_WIDTH and found.estimator.aggregation == TOKEN_SUM:
         found = replace(found, scaling="").having(aggregation=MAX_LENGTH)
     meant = _with_what_is_open(meant, found, stated)
-    stages = dict(_stages(bench, meant, found, "eps" in stated))
+    stages = dict(_stages(subject, meant, found, "eps" in stated))
     plain = stages[naming.ADVANTAGE]
 
     def error(model: Model, stage: str) -> float:
@@ -141,17 +141,19 @@ def _difference(bench: Bench, spelling: str) -> str | None:
         size = error(_adopting(meant, found, pieces), unexplained[0])
         clauses.append(f"it differs in {unexplained[0]}" + (f", by {percent(size)}" if size < 1 else ""))
     else:
-        clauses += _scale_and_entropy(bench, _rescaled(_adopting(meant, found, pieces), plain))
+        clauses += _scale_and_entropy(subject, _rescaled(_adopting(meant, found, pieces), plain))
     asked = whole.correction is not None or ("ratio" in stated and whole.ratio != NO_RATIO)
-    if asked and not (bench.sees_stale or meant.only_advantages):
+    if asked and not (subject.sees_stale or meant.only_advantages):
         clauses.append("it is given no old policy and no sampler, so it has no ratio")
+    if (masks := shaping.masks_truncated(subject)) not in (None, whole.mask_truncated):
+        clauses.append(f"it {'masks' if masks else 'trains on'} truncated responses")
     return "; ".join(clauses) or None
 
 
-def _seen_as(bench: Bench, meant: Estimator) -> Model:
+def _seen_as(subject: Subject, meant: Estimator) -> Model:
     """The part of the estimator that this kind of target computes."""
-    given = bench.has(Feature.ADVANTAGES) or not bench.has(Feature.REWARDS)
-    model = Model(meant, given_advantages=given, only_advantages=bench.traits.kind == "advantage")
+    given = subject.has(Feature.ADVANTAGES) or not subject.has(Feature.REWARDS)
+    model = Model(meant, given_advantages=given, only_advantages=subject.traits.kind == "advantage")
     advantage = meant.advantage
     if isinstance(advantage, TopEntropy):
         model, advantage = replace(model, top_share=advantage.share), advantage.inner
@@ -162,16 +164,16 @@ def _seen_as(bench: Bench, meant: Estimator) -> Model:
         options = {key: getattr(advantage, key) for key in ("buffer", "limit", "penalty")}
         model, advantage = replace(model, overlong=None if given else options), advantage.inner
     if not given and advantage.structure.source is not None:
-        if not bench.has(Feature.VALUES):
+        if not subject.has(Feature.VALUES):
             raise Skip("that subtracts a baseline or a critic's values, and it is given none")
         model = replace(model, takes_values=True)
     model = model.having(advantage=Reward() if given else advantage)
     if model.only_advantages:
         model = model.having(kl=meant.reward_kl, entropy_bonus=0.0, dynamic=False)
-    if not bench.sees_stale:
+    if not subject.sees_stale:
         return model.having(ratio=NO_RATIO, correction=None)
-    old = "old" if bench.has(Feature.OLD) else "sampler"
-    return replace(model, old=old, takes_sampler=bench.has(Feature.OLD) and bench.has(Feature.SAMPLER))  # type: ignore[arg-type]
+    old = "old" if subject.has(Feature.OLD) else "sampler"
+    return replace(model, old=old, takes_sampler=subject.has(Feature.OLD) and subject.has(Feature.SAMPLER))  # type: ignore[arg-type]
 
 
 def _with_what_is_open(meant: Model, found: Model, stated: Mapping[str, Any]) -> Model:
@@ -198,24 +200,24 @@ def _with_what_is_open(meant: Model, found: Model, stated: Mapping[str, Any]) ->
     return replace(meant, estimator=ours, scores_of=found.scores_of)
 
 
-def _stages(bench: Bench, meant: Model, found: Model, tiny: bool) -> Iterator[tuple[str, list[Observed]]]:
+def _stages(subject: Subject, meant: Model, found: Model, tiny: bool) -> Iterator[tuple[str, list[Observed]]]:
     """Batches that wake one more part each. With `tiny` rewards an epsilon shows."""
-    plain = [*scripts(bench, seed=0), on_policy.tied(bench)]
+    plain = [*scripts(subject, seed=0), on_policy.tied(subject)]
     plain += [on_policy.times(plain[0], 1e-3)] * tiny
     if found.overlong or meant.overlong:
-        plain.append(bench.batch(1, 8, lengths=((shaping.LONGEST, 2, 15, 30, 60, 90, 105, 120),)))
-    yield naming.ADVANTAGE, observe(bench, plain, whole=found.overlong is not None)
-    moved = fresh(bench, stale=False)
-    yield _KL, moved + _quiet(bench, moved[-1][0])
-    if bench.sees_stale:
-        late = fresh(bench, stale=True)
-        yield naming.STALE, late + _quiet(bench, late[0][0])
+        plain.append(subject.batch(1, 8, lengths=((shaping.LONGEST, 2, 15, 30, 60, 90, 105, 120),)))
+    yield naming.ADVANTAGE, observe(subject, plain, whole=found.overlong is not None)
+    moved = fresh(subject, stale=False)
+    yield _KL, moved + _quiet(subject, moved[-1][0])
+    if subject.sees_stale:
+        late = fresh(subject, stale=True)
+        yield naming.STALE, late + _quiet(subject, late[0][0])
 
 
-def _quiet(bench: Bench, script: Script) -> list[Observed]:
+def _quiet(subject: Subject, script: Script) -> list[Observed]:
     """With no rewards a KL term or a penalty is all of the gradient, however small its weight."""
     quiet = batches.without_signal(script)
-    return [(quiet, token_part(bench.run(quiet)) * quiet.mask)]
+    return [(quiet, token_part(subject.run(quiet)) * quiet.mask)]
 
 
 def _without_side_terms(model: Model) -> Model:
@@ -262,11 +264,11 @@ def _unequal_rules(meant: Model, found: Model) -> Iterator[str]:
             yield piece
 
 
-def _scale_and_entropy(bench: Bench, model: Model) -> Iterator[str]:
+def _scale_and_entropy(subject: Subject, model: Model) -> Iterator[str]:
     if model.scale < 0:
         yield "its gradient points the opposite way"
     wanted = model.estimator.entropy_bonus
-    found, mismatch = side_terms.entropy(bench, model.having(entropy_bonus=0.0))
+    found, mismatch = side_terms.entropy(subject, model.having(entropy_bonus=0.0))
     bonus = found.estimator.entropy_bonus
     if mismatch is not None:
         yield f"it differs in {mismatch[0]}"

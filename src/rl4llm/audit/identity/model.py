@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from rl4llm.audit.bench import Bench, Crash, batches
+from rl4llm.audit.findings import Skip, gap, percent
 from rl4llm.audit.identity.extras import LateKl, Penalised
-from rl4llm.audit.results.findings import Skip, gap, percent
+from rl4llm.audit.subject import Crash, Subject
+from rl4llm.audit.trials import batches
 from rl4llm.estimators.advantages.group import Overlong, Reward
 from rl4llm.estimators.advantages.stepwise import OptimalToken, TopEntropy
 from rl4llm.estimators.aggregations import aggregation
@@ -39,7 +40,18 @@ SCALINGS: dict[str, Callable[[Script], float]] = {
 
 @dataclass(frozen=True)
 class Identity:
-    """`matches` are spellings for `rl4llm.estimator`; the target is `constants["scale"]` times each."""
+    """The estimator that a target computes, fitted piece by piece and confirmed on fresh batches.
+
+    Attributes:
+        summary: it, in words.
+        matches: spellings for `rl4llm.estimator`; the target is `constants["scale"]` times each. Words after
+            a spelling name what the catalogue has no option for. Empty if there is no match.
+        nearest: without a match, the nearest composition.
+        residual: the fit's largest relative error.
+        constants: what was recovered, such as `epsilon`, `clip_range` and `beta`.
+        open: what could not be.
+        exceptions: extreme batches on which a match breaks down, as it does where code clamps something.
+    """
 
     summary: str
     matches: tuple[str, ...] = ()
@@ -48,7 +60,6 @@ class Identity:
     constants: Mapping[str, Any] = field(default_factory=dict)
     open: tuple[str, ...] = ()
     exceptions: tuple[str, ...] = ()
-    """Extreme batches on which a match breaks down, as it does where code clamps something."""
 
 
 @dataclass(frozen=True)
@@ -128,6 +139,9 @@ class Model:
             rewards=grouped(script.advantages if self.given_advantages else script.rewards),
             values=grouped(script.token_values()) if self.takes_values else None,
         )
+        if self.estimator.mask_truncated:
+            cut = script.token_ids[np.arange(script.rows), script.lengths - 1] != script.eos_id
+            batch = replace(batch, truncated=grouped(cut))
         if self.top_share is not None:
             batch = replace(batch, entropies=grouped(script.entropies()))
         if isinstance(self.estimator.advantage, OptimalToken):
@@ -148,22 +162,22 @@ class Model:
 Observed = tuple[Script, Floats]
 
 
-def scripts(bench: Bench, seed: int, everything: bool = False, stale: bool = False) -> Iterator[Script]:
+def scripts(subject: Subject, seed: int, everything: bool = False, stale: bool = False) -> Iterator[Script]:
     """Batches in which group size, prompt count, lengths and reward scale all vary."""
     rng = np.random.default_rng(seed)
     shapes = ((2, 4, 1.0), (3, 2, 10.0), (1, 8, 0.1), (2, 3, 1.0), (2, 8, 1.0))[: 4 + everything]
     for place, (groups, size, unit) in enumerate(shapes):
-        size = bench.size(size)
+        size = subject.size(size)
         lengths = rng.integers(2, 10, (groups, size)).tolist()
         rewards = rng.uniform(0.05, 1, (groups, size)) * unit
         if everything and place == 0:
             # Beside a KL cost, a tie at 1 would leave float32 only the cost's first digits.
-            tie = np.full(size, 0.0 if bench.has(Feature.REF) else 1.0)
+            tie = np.full(size, 0.0 if subject.has(Feature.REF) else 1.0)
             rewards = np.stack([np.arange(size) % 3 == 0, tie])
         if place == 4:
             rewards = np.stack([np.arange(size) == 1, rng.uniform(-2, 1, size)])
             lengths[0][0] = 12
-        script = bench.batch(groups, size, lengths=lengths, rewards=rewards.tolist(), seed=seed + place)
+        script = subject.batch(groups, size, lengths=lengths, rewards=rewards.tolist(), seed=seed + place)
         script = script.but(
             advantages=unit * rng.permutation(np.linspace(-0.7, 1, script.rows)),
             values=unit * batches.noise(script, 0.5, seed),
@@ -173,48 +187,48 @@ def scripts(bench: Bench, seed: int, everything: bool = False, stale: bool = Fal
         if stale:
             back = batches.noise(script, (0.5, 0.05, 3e-4, 2.0, 0.3)[place], seed + 10 + place)
             mismatch = batches.noise(script, (0.3, 0.02, 0.1, 1.2, 0.3)[place], seed + 20 + place)
-            script = batches.shifted(script, old=back, sampler=back + mismatch * bench.has(Feature.SAMPLER))
+            script = batches.shifted(script, old=back, sampler=back + mismatch * subject.has(Feature.SAMPLER))
         yield script
     if stale:
-        yield _drifted(bench, seed)
+        yield _drifted(subject, seed)
 
 
-def _drifted(bench: Bench, seed: int) -> Script:
+def _drifted(subject: Subject, seed: int) -> Script:
     """The first token of each row keeps a ratio of 1, so only a rule on the whole response can drop it."""
-    script = bench.batch(-(-16 // bench.size()), lengths=((4,),), seed=seed)
+    script = subject.batch(-(-16 // subject.size()), lengths=((4,),), seed=seed)
     falls = np.linspace(1.95, 0.1, script.rows)[:, None] * (np.arange(script.width) > 0)
     return batches.shifted(script, current=-falls, ref=-falls)
 
 
-def extremes(bench: Bench) -> Iterator[tuple[str, Script]]:
+def extremes(subject: Subject) -> Iterator[tuple[str, Script]]:
     """Batches that wake the guards which real code has and formulas lack."""
-    plain = bench.batch(rewards=((1.0, 0.0, 0.3, 0.1), (0.2, 0.9)))
+    plain = subject.batch(rewards=((1.0, 0.0, 0.3, 0.1), (0.2, 0.9)))
     yield "with rewards of about 1,000", batches.with_rewards(plain, 1000 * plain.rewards)
-    if bench.has(Feature.REF):
+    if subject.has(Feature.REF):
         yield "far from the reference", batches.shifted(plain, ref=-np.abs(batches.noise(plain, 15, 1)))
-    if bench.slow:
+    if subject.slow:
         return
-    yield "with one success in a large group", bench.batch(1, 64, rewards=((1.0, *[0.0] * 63),))
-    yield "on responses of about 100 tokens", bench.batch(1, 2, lengths=((130, 70),))
-    yield "on very likely tokens", bench.batch(probability=0.99)
-    yield "on very unlikely tokens", bench.batch(probability=0.002)
-    if bench.sees_stale:
+    yield "with one success in a large group", subject.batch(1, 64, rewards=((1.0, *[0.0] * 63),))
+    yield "on responses of about 100 tokens", subject.batch(1, 2, lengths=((130, 70),))
+    yield "on very likely tokens", subject.batch(probability=0.99)
+    yield "on very unlikely tokens", subject.batch(probability=0.002)
+    if subject.sees_stale:
         for side, chance in ((1, 0.5), (-1, 0.04)):
-            script = bench.batch(lengths=((2,),), probability=chance)
+            script = subject.batch(lengths=((2,),), probability=chance)
             log_ratios = side * 2.95 * (np.arange(script.width) == 0)
             yield f"at a ratio of about {20**side:g}", batches.with_ratios(script, log_ratios)
 
 
-def observe(bench: Bench, staged: Iterable[Script], whole: bool = False) -> list[Observed]:
+def observe(subject: Subject, staged: Iterable[Script], whole: bool = False) -> list[Observed]:
     """The target's weights, with its side terms if `whole`. Batches that it cannot take are left out."""
     seen, problem = [], None
     for script in staged:
         try:
-            weights = token_part(bench.run(script)) if whole else bench.signal(script)
+            weights = token_part(subject.run(script)) if whole else subject.signal(script)
         except (Skip, Crash) as error:
             problem = error
             continue
-        if bench.traits.kind == "advantage":
+        if subject.traits.kind == "advantage":
             weights = np.where(script.mask, weights, 0.0)
         if np.isfinite(weights).all():
             seen.append((script, weights))

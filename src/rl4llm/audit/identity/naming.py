@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, fields
 from typing import Any
 
-from rl4llm.audit.bench import Bench
 from rl4llm.audit.identity.extras import AbsoluteKl, Guarded, Penalised, Rescaled
 from rl4llm.audit.identity.model import BY_LONGEST, BY_WIDTH, Identity, Model, no_match, shortest
+from rl4llm.audit.subject import Subject
 from rl4llm.estimators.advantages.base import Advantage
 from rl4llm.estimators.advantages.group import Centred, Overlong, Reward, Standardised
 from rl4llm.estimators.advantages.stepwise import Gae, OptimalToken, TopEntropy
@@ -54,11 +54,11 @@ _USUAL = {kind for entry in standard.ENTRIES.values() for kind in _kinds(entry.b
 
 
 def identity(
-    bench: Bench, model: Model, residual: float, differs: str | None, exceptions: tuple[str, ...] = ()
+    subject: Subject, model: Model, residual: float, differs: str | None, exceptions: tuple[str, ...] = ()
 ) -> Identity:
-    stale = bench.sees_stale
+    stale = subject.sees_stale
     names = spellings(model, stale)
-    constants, left = _constants(model, stale), tuple(_left_open(bench, model, stale))
+    constants, left = _constants(model, stale), tuple(_left_open(subject, model, stale))
     if differs is not None:
         nearest = names[0]
         if residual > FAR and differs == ADVANTAGE:
@@ -192,6 +192,8 @@ def _pieces(built: Estimator, model: Model, stale: bool) -> tuple[dict[str, Any]
         pieces |= {"kl": ours.kl.kind, "beta": ours.kl.beta}
     if ours.entropy_bonus:
         pieces["entropy_bonus"] = ours.entropy_bonus
+    if ours.mask_truncated and not built.mask_truncated:
+        pieces["mask_truncated"] = True
     return pieces, cost
 
 
@@ -305,11 +307,13 @@ def _constants(model: Model, stale: bool) -> dict[str, Any]:
         found |= {"kl": model.late_kl.name, "beta": model.late_kl.beta}
     if ours.entropy_bonus:
         found["entropy_bonus"] = ours.entropy_bonus
+    if ours.mask_truncated:
+        found["mask_truncated"] = True
     apart = {"kl_aggregation": model.kl_apart, "entropy_aggregation": model.entropy_apart}
     return found | {key: how for key, how in apart.items() if how is not None}
 
 
-def _left_open(bench: Bench, model: Model, stale: bool) -> Iterator[str]:
+def _left_open(subject: Subject, model: Model, stale: bool) -> Iterator[str]:
     yield from model.notes
     if model.given_advantages:
         yield "the advantage: it is given ready made"
@@ -323,8 +327,8 @@ def _left_open(bench: Bench, model: Model, stale: bool) -> Iterator[str]:
         yield "any epsilon below 1e-10"
     if _longest(model):
         yield f"whether 1/{_longest(model)} is a longest length or just a factor"
-    if bench.traits.group_size is not None:
-        yield f"how it depends on the group size: it only takes {bench.traits.group_size}"
+    if subject.traits.group_size is not None:
+        yield f"how it depends on the group size: it only takes {subject.traits.group_size}"
     kl = model.estimator.kl
     if kl is not None and kl.kind == "k2-loss" and not stale:
         yield "k2-loss or k3-ratio-loss: on policy their gradients are equal"

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from scipy.optimize import least_squares, minimize_scalar
 
-from rl4llm.audit.bench import Bench, Crash
+from rl4llm.audit.findings import Skip, gap, scale
 from rl4llm.audit.identity import shaping
 from rl4llm.audit.identity.extras import Guarded, Rescaled
 from rl4llm.audit.identity.model import (
@@ -24,7 +24,7 @@ from rl4llm.audit.identity.model import (
     scripts,
     shortest,
 )
-from rl4llm.audit.results.findings import Skip, gap, scale
+from rl4llm.audit.subject import Crash, Subject
 from rl4llm.estimators.advantages import baselines
 from rl4llm.estimators.advantages.base import Advantage
 from rl4llm.estimators.advantages.group import (
@@ -63,17 +63,17 @@ _TINY = (1e-3, 1e-6)
 """Reward scales at which an epsilon shows."""
 
 
-def fit(bench: Bench) -> tuple[Model, float]:
+def fit(subject: Subject) -> tuple[Model, float]:
     """The simplest model that fits, or else the nearest, and its residual."""
-    overlong = shaping.overlong(bench)
+    overlong = shaping.overlong(subject)
     # Taking off what it does without rewards would take off a cost on length too.
-    seen = partial(observe, bench, whole=overlong is not None)
-    observed = seen(scripts(bench, seed=0))
-    around: dict[str, Any] = {"overlong": overlong, "top_share": shaping.top_share(bench, observed)}
+    seen = partial(observe, subject, whole=overlong is not None)
+    observed = seen(scripts(subject, seed=0))
+    around: dict[str, Any] = {"overlong": overlong, "top_share": shaping.top_share(subject, observed)}
     # Candidates are ranked on rewards far apart, where an epsilon hardly shows.
     spread = [s.but(rewards=np.resize([10.0, 0.0, 4.0, 9.0, 1.0], s.rows)) for s, _ in observed[:2]]
     large = seen(spread)
-    candidates = (replace(model, **around) for model in _candidates(bench, observed, overlong is not None))
+    candidates = (replace(model, **around) for model in _candidates(subject, observed, overlong is not None))
     rough = [scaled(_with_lambda(model, observed), large) for model in candidates]
     rough = [
         each for each in rough if each[1] < _HOPELESS or not isinstance(each[0].estimator.advantage, _RARE)
@@ -84,11 +84,11 @@ def fit(bench: Bench) -> tuple[Model, float]:
     for model, error in rough[:8]:
         fits.append(_with_epsilon(model, observed) if error < _HOPELESS else scaled(model, observed))
         # At one group size, G/(G - 1) and the choice of ddof are mere factors, so several can fit.
-        if fits[-1][1] <= MATCH and bench.traits.group_size is None:
+        if fits[-1][1] <= MATCH and subject.traits.group_size is None:
             break
     model, residual = min(fits, key=lambda found: (max(found[1], MATCH), _digits(found[0].scale)))
     if residual <= MATCH:
-        model = _with_ties(bench, _refined(bench, model, observed))
+        model = _with_ties(subject, _refined(subject, model, observed))
     return model, residual
 
 
@@ -106,10 +106,10 @@ def _varies_along_rows(observed: list[Observed]) -> bool:
     return gap(weights[:, :1] * script.mask, weights * script.mask) > 1e-4
 
 
-def _candidates(bench: Bench, observed: list[Observed], per_response: bool) -> Iterator[Model]:
-    given = bench.has(Feature.ADVANTAGES) or not bench.has(Feature.REWARDS)
-    bare = bench.traits.kind == "advantage"
-    critic = bench.has(Feature.VALUES)
+def _candidates(subject: Subject, observed: list[Observed], per_response: bool) -> Iterator[Model]:
+    given = subject.has(Feature.ADVANTAGES) or not subject.has(Feature.REWARDS)
+    bare = subject.traits.kind == "advantage"
+    critic = subject.has(Feature.VALUES)
     linear: list[Advantage] = [Reward()] if given else [Reward(), Centred(), Centred(leave_one_out=True)]
     if stepwise := not (given or per_response) and _varies_along_rows(observed):
         linear.append(Gae(baselines.state_value if critic else None))
@@ -213,14 +213,14 @@ def _search(place: Callable[[float], Model], observed: list[Observed]) -> tuple[
     return next((found for found in rounded if found[1] <= MATCH), at(10**power))
 
 
-def _refined(bench: Bench, model: Model, observed: list[Observed]) -> Model:
+def _refined(subject: Subject, model: Model, observed: list[Observed]) -> Model:
     """Shrink the rewards until the epsilon shows."""
     if not _epsilons(model):
         return model
     script = observed[0][0]
     for unit in _TINY:
         try:
-            observed = [*observed, *observe(bench, [times(script, unit)], model.overlong is not None)]
+            observed = [*observed, *observe(subject, [times(script, unit)], model.overlong is not None)]
             found, residual = _with_epsilon(model, observed)
         except (Skip, Crash):
             residual = np.inf
@@ -231,17 +231,17 @@ def _refined(bench: Bench, model: Model, observed: list[Observed]) -> Model:
     return model
 
 
-def _with_ties(bench: Bench, model: Model) -> Model:
+def _with_ties(subject: Subject, model: Model) -> Model:
     """Whether a group of equal rewards is left out of the count, as dynamic sampling does."""
     if model.only_advantages or model.one_group:
         return model
     try:
-        ((script, weights),) = observe(bench, [tied(bench)], model.overlong is not None)
+        ((script, weights),) = observe(subject, [tied(subject)], model.overlong is not None)
     except (Skip, Crash):
         return model
     both = (model, model.having(dynamic=True))
     return min(both, key=lambda each: max(gap(each.predict(script), weights), MATCH))
 
 
-def tied(bench: Bench) -> Script:
-    return bench.batch(2, rewards=((1.0, 0.0), (1.0,)))
+def tied(subject: Subject) -> Script:
+    return subject.batch(2, rewards=((1.0, 0.0), (1.0,)))

@@ -8,9 +8,10 @@ import numpy as np
 from scipy.optimize import least_squares
 from scipy.special import expit
 
-from rl4llm.audit.bench import Bench, batches
+from rl4llm.audit.findings import gap, scale
 from rl4llm.audit.identity.model import MATCH, Identity, Observed, no_match, observe, shortest
-from rl4llm.audit.results.findings import gap, scale
+from rl4llm.audit.subject import Subject
+from rl4llm.audit.trials import batches
 from rl4llm.losses.script import Floats, Script
 
 # Minus each loss's derivative in Δ, from β and the label smoothing.
@@ -30,13 +31,13 @@ def _predict(script: Script, name: str, per_token: bool, beta: float, smoothing:
     return np.asarray(np.stack([pull, -pull], axis=1).reshape(-1, 1) * shares / len(pull))
 
 
-def _observed(bench: Bench, seed: int) -> list[Observed]:
+def _observed(subject: Subject, seed: int) -> list[Observed]:
     staged = []
     for place, (pairs, spread) in enumerate(((4, 0.5), (2, 2.0), (8, 6.0))):
         lengths = np.random.default_rng(seed + place).integers(2, 12, (pairs, 2)).tolist()
-        script = bench.batch(pairs, 2, lengths=lengths, seed=seed + place)
+        script = subject.batch(pairs, 2, lengths=lengths, seed=seed + place)
         staged.append(batches.shifted(script, ref=-np.abs(batches.noise(script, spread, seed + place))))
-    return observe(bench, staged, whole=True)
+    return observe(subject, staged, whole=True)
 
 
 def _fit(observed: list[Observed], name: str, per_token: bool) -> tuple[float, float, float]:
@@ -62,8 +63,8 @@ def _fit(observed: list[Observed], name: str, per_token: bool) -> tuple[float, f
     return beta, smoothing, shortest(factor, 2e-5 * abs(factor))
 
 
-def identify(bench: Bench) -> Identity:
-    observed, fresh = _observed(bench, 0), _observed(bench, 100)
+def identify(subject: Subject) -> Identity:
+    observed, fresh = _observed(subject, 0), _observed(subject, 100)
     found = []
     for name in _PULLS:
         for per_token in (False, True):

@@ -11,10 +11,11 @@ from functools import partial
 import numpy as np
 from scipy.optimize import brentq
 
-from rl4llm.audit.bench import Bench, Crash, batches, ratios
-from rl4llm.audit.bench.ratios import CHANCES, Response, Sweep
+from rl4llm.audit.findings import Skip, scale
 from rl4llm.audit.identity.model import Model, shortest
-from rl4llm.audit.results.findings import Skip, scale
+from rl4llm.audit.subject import Crash, Subject
+from rl4llm.audit.trials import batches, ratios
+from rl4llm.audit.trials.ratios import CHANCES, Response, Sweep
 from rl4llm.errors import UsageError
 from rl4llm.estimators.batch import Batch
 from rl4llm.estimators.ratios.base import NO_RATIO, Ratio, Tokens
@@ -70,16 +71,16 @@ def corrections(response: Response) -> list[Ratio]:
     return [rule for rule in (*found, *_masks(response)) if rule.importance]
 
 
-def rarer(bench: Bench, model: Model, response: Response, to_sampler: Response | None) -> Iterator[Ratio]:
+def rarer(subject: Subject, model: Model, response: Response, to_sampler: Response | None) -> Iterator[Ratio]:
     """The other rules of the catalogue. `model` holds on policy."""
     yield from _masks(response)
     yield from _possible(lambda: _gmpo(response), lambda: _vespo(response))
     by_probability = _possible(*(partial(_dppo, kind, response) for kind in (DppoTv, DppoKl)))
     yield from by_probability
     with suppress(Skip, Crash):
-        yield from _penalties(bench, model, response)
+        yield from _penalties(subject, model, response)
     with suppress(Skip, Crash):
-        yield from _off_policy_masks(bench, response, to_sampler)
+        yield from _off_policy_masks(subject, response, to_sampler)
 
 
 def _possible(*builders: Callable[[], Ratio]) -> list[Ratio]:
@@ -151,12 +152,12 @@ def _dppo(kind: type[DppoTv], response: Response) -> DppoTv:
     return kind(limit(-1), limit(1), _bound(response, -1, 1, "cap", math.inf))
 
 
-def _penalties(bench: Bench, model: Model, response: Response) -> Iterator[Ratio]:
+def _penalties(subject: Subject, model: Model, response: Response) -> Iterator[Ratio]:
     """Rules that pull towards the old policy, which is all that they do where there are no advantages."""
-    script = batches.without_signal(bench.batch())
-    script = batches.with_ratios(script, batches.noise(script, 0.5, 1), bench.anchor)
+    script = batches.without_signal(subject.batch())
+    script = batches.with_ratios(script, batches.noise(script, 0.5, 1), subject.anchor)
     rest = model.predict(script)
-    pull = bench.weights(script) - rest
+    pull = subject.weights(script) - rest
     bounded = _possible(lambda: _dppo(PrimeRl, response))
     for rule in (Quadratic(), Regression(), *bounded):
         tau = scale(pull, model.having(ratio=replace(rule, tau=1.0)).predict(script) - rest)  # type: ignore[call-arg]
@@ -164,13 +165,15 @@ def _penalties(bench: Bench, model: Model, response: Response) -> Iterator[Ratio
             yield replace(rule, tau=shortest(tau, 2e-5 * tau))  # type: ignore[call-arg]
 
 
-def _off_policy_masks(bench: Bench, response: Response, to_sampler: Response | None) -> Iterator[Ratio]:
+def _off_policy_masks(subject: Subject, response: Response, to_sampler: Response | None) -> Iterator[Ratio]:
     """The mask and a clip can hide each other: move the other token alone, then the two opposite ways."""
     deltas = []
     if to_sampler is not None and (cut := getattr(to_sampler.branches.get((-1, -1)), "cut", None)):
         deltas.append(-math.log(cut) * (0.5 if to_sampler.slope.level == "product" else 1.0))
     if (-1, -1) in response.branches and response.slope.level in ("none", "token"):
-        other, balanced = (Sweep(bench, "token", -1, moves=each).branches()[-1] for each in ((0, 1), (1, -1)))
+        other, balanced = (
+            Sweep(subject, "token", -1, moves=each).branches()[-1] for each in ((0, 1), (1, -1))
+        )
         deltas += [-math.log(other.cut) / 2] if other.cut else []
         response = replace(response, branches=response.branches | {(-1, -1): balanced})
     for delta in dict.fromkeys(shortest(delta, _RESOLUTION) for delta in deltas):

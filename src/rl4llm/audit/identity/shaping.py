@@ -10,10 +10,11 @@ from contextlib import suppress
 import numpy as np
 from scipy.optimize import brentq
 
-from rl4llm.audit.bench import Bench, Crash
+from rl4llm.audit.findings import Skip
 from rl4llm.audit.identity.model import Observed, observe, shortest
-from rl4llm.audit.results.findings import Skip
-from rl4llm.losses.script import Bools, Floats
+from rl4llm.audit.subject import Crash, Subject, remembered
+from rl4llm.audit.trials import batches
+from rl4llm.losses.script import Bools, Floats, Script
 from rl4llm.losses.target import Feature
 
 LONGEST = 130
@@ -21,15 +22,15 @@ LONGEST = 130
 _SHORT = 2
 
 
-def top_share(bench: Bench, observed: list[Observed]) -> float | None:
+def top_share(subject: Subject, observed: list[Observed]) -> float | None:
     """The share of tokens that it trains on, if those are the ones with most entropy."""
     trains_all = all(_live(weights)[script.mask].all() for script, weights in observed)
-    if trains_all or not bench.has(Feature.LOGITS, Feature.ENTROPIES):
+    if trains_all or not subject.has(Feature.LOGITS, Feature.ENTROPIES):
         return None
     with suppress(Skip, Crash):
         rewards = np.random.default_rng(0).uniform(size=(8, 8)).tolist()
-        script = bench.batch(8, 8, lengths=((9, 12, 7),), rewards=rewards)
-        observed = [*observed, *observe(bench, [script.but(advantages=script.rewards + 0.1)])]
+        script = subject.batch(8, 8, lengths=((9, 12, 7),), rewards=rewards)
+        observed = [*observed, *observe(subject, [script.but(advantages=script.rewards + 0.1)])]
     low, high = 0.0, 1.0
     for script, weights in observed:
         entropies, kept = script.entropies()[script.mask], _live(weights)[script.mask]
@@ -45,17 +46,40 @@ def _live(weights: Floats) -> Bools:
     return np.abs(weights) > 1e-6 * np.abs(weights).max()
 
 
-def overlong(bench: Bench) -> dict[str, float | None] | None:
+def cut_short(subject: Subject) -> Script:
+    """A batch whose first response fills the width and has no EOS."""
+    script = subject.batch(lengths=((5, 3, 2, 4),), rewards=((1.0, 0.0, 0.3), (0.2, 0.9)), width=5)
+    tokens = script.token_ids.copy()
+    tokens[0, -1] = tokens[0, 1]
+    cut = script.but(token_ids=tokens)
+    return batches.with_tables(cut, batches.rescored(script.tables["current"], tokens, script.logprobs()))
+
+
+@remembered
+def masks_truncated(subject: Subject) -> bool | None:
+    """Whether it gives a response that was cut off no gradient. None if it cannot tell one."""
+    if subject.traits.masks_truncated:
+        return True
+    with suppress(Skip, Crash):
+        subject.need(Feature.TOKEN_IDS)
+        trained = _live(subject.signal(cut_short(subject))).any(1)
+        return bool(not trained[0] and trained[1:].any())
+    return False if subject.traits.trainer else None
+
+
+def overlong(subject: Subject) -> dict[str, float | None] | None:
     """The options of DAPO's overlong penalty, if a long response loses to short ones that earn the same."""
-    if not bench.has(Feature.REWARDS) or bench.has(Feature.ADVANTAGES):
+    if not subject.has(Feature.REWARDS) or subject.has(Feature.ADVANTAGES):
         return None
-    longest = min(bench.traits.max_length or LONGEST, LONGEST)
+    longest = min(subject.traits.max_length or LONGEST, LONGEST)
 
     def push(length: int, reward: float = 0.0, width: int = longest + 1) -> float:
         """On the first of a group, whose other responses are short and earn 0."""
-        rest = bench.size() - 1
+        rest = subject.size() - 1
         lengths, rewards = [[length] + [_SHORT] * rest], [[reward] + [0.0] * rest]
-        return float(bench.weights(bench.batch(1, lengths=lengths, rewards=rewards, width=width))[0].sum())
+        return float(
+            subject.weights(subject.batch(1, lengths=lengths, rewards=rewards, width=width))[0].sum()
+        )
 
     with suppress(Skip, Crash, ValueError):
         if push(longest) < -1e-9 and abs(push(_SHORT + 1)) < 1e-12:

@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 from scipy.optimize import least_squares
 
-from rl4llm.audit.bench import TOLERANCE, Bench, batches
+from rl4llm.audit.findings import gap, scale
 from rl4llm.audit.identity.extras import AbsoluteKl, LateKl
 from rl4llm.audit.identity.model import (
     AGGREGATIONS,
@@ -21,7 +21,8 @@ from rl4llm.audit.identity.model import (
     scripts,
     shortest,
 )
-from rl4llm.audit.results.findings import gap, scale
+from rl4llm.audit.subject import TOLERANCE, Subject
+from rl4llm.audit.trials import batches
 from rl4llm.estimators.advantages.group import Reward
 from rl4llm.estimators.advantages.stepwise import Gae, OptimalToken
 from rl4llm.estimators.kl import KINDS, kl_term
@@ -30,9 +31,9 @@ from rl4llm.losses.target import Feature
 Mismatch = tuple[str, float]
 
 
-def fit(bench: Bench, model: Model) -> tuple[Model, Mismatch | None]:
-    model, kl = _kl(bench, model) if bench.has(Feature.REF) else (model, None)
-    model, bonus = entropy(bench, model)
+def fit(subject: Subject, model: Model) -> tuple[Model, Mismatch | None]:
+    model, kl = _kl(subject, model) if subject.has(Feature.REF) else (model, None)
+    model, bonus = entropy(subject, model)
     return model, kl or bonus
 
 
@@ -53,13 +54,13 @@ def twins(model: Model) -> Iterator[Model]:
         yield model.having(kl=replace(kl, frozen=True))
 
 
-def _kl(bench: Bench, model: Model) -> tuple[Model, Mismatch | None]:
-    first, second = list(scripts(bench, seed=30, everything=True))[1:4:2]
+def _kl(subject: Subject, model: Model) -> tuple[Model, Mismatch | None]:
+    first, second = list(scripts(subject, seed=30, everything=True))[1:4:2]
     # With no rewards the KL term is all of the gradient, however small β is.
-    observed = observe(bench, [first, second, batches.without_signal(second)], whole=True)
+    observed = observe(subject, [first, second, batches.without_signal(second)], whole=True)
     at_reference = batches.with_tables(second, second.tables["current"])
-    unmoved = gap(bench.weights(second), bench.weights(at_reference)) < 1e-7
-    if unmoved and (not bench.has_side_terms or misfit(model, observed) <= MATCH):
+    unmoved = gap(subject.weights(second), subject.weights(at_reference)) < 1e-7
+    if unmoved and (not subject.has_side_terms or misfit(model, observed) <= MATCH):
         return model, None
     best = (model, np.inf)
     for kind in _kinds(model):
@@ -107,12 +108,12 @@ def _with_beta(model: Model, at: Callable[[float], Model], observed: list[Observ
     return found, misfit(found, observed)
 
 
-def entropy(bench: Bench, model: Model) -> tuple[Model, Mismatch | None]:
+def entropy(subject: Subject, model: Model) -> tuple[Model, Mismatch | None]:
     """The part of the gradient that lies along no token's score."""
-    if bench.traits.kind != "loss" or not bench.has_side_terms:
+    if subject.traits.kind != "loss" or not subject.has_side_terms:
         return model, None
-    staged = [batches.without_signal(script) for script in list(scripts(bench, seed=40))[::3]]
-    outcomes = [bench.run(script) for script in staged]
+    staged = [batches.without_signal(script) for script in list(scripts(subject, seed=40))[::3]]
+    outcomes = [subject.run(script) for script in staged]
     found = np.concatenate(
         [np.ravel(0.0 if o.entropy_weights is None else o.entropy_weights) for o in outcomes]
     )

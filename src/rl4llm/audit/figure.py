@@ -3,21 +3,29 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from rl4llm.audit.results import tables as views
-from rl4llm.audit.results.tables import Data
 from rl4llm.report.style import canvas, literal
 
-_COLOURS = {"fail": "#D55E00", "error": "#882255", "warn": "#E69F00", "pass": "#009E73", "skipped": "#dddddd"}
+Data = Mapping[str, Any]
+_COLOURS = {
+    "fail": "#D55E00",
+    "error": "#882255",
+    "warn": "#E69F00",
+    "assumes": "#56B4E9",
+    "accepted": "#0072B2",
+    "pass": "#009E73",
+    "skipped": "#dddddd",
+}
 
 
 def audit_figure(report: Data) -> Figure:
-    compared = (check for check in views.findings(report) if check["example"])
+    compared = (x for status in _COLOURS for x in report["checks"] if x["status"] == status and x["example"])
     shown = next((check for check in compared if check["example"]["rows"][0]["expected"]), None)
     with canvas(1, 2 if shown else 1, size=(11 if shown else 6, 5.2), squeeze=False) as (figure, axes):
         figure.suptitle(literal(f"Audit of {report['target']['name']}: {report['verdict']}"))

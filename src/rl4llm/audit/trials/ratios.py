@@ -7,8 +7,9 @@ from typing import Literal
 
 import numpy as np
 
-from rl4llm.audit.bench import Bench, batches, remembered
-from rl4llm.audit.results.findings import Skip
+from rl4llm.audit.findings import Skip
+from rl4llm.audit.subject import Subject, remembered
+from rl4llm.audit.trials import batches
 from rl4llm.losses.script import Floats, Role, Script
 
 Level = Literal["none", "token", "geometric", "product"]
@@ -65,24 +66,24 @@ class Response:
 
 
 @remembered
-def signed_rewards(bench: Bench) -> tuple[float, ...]:
+def signed_rewards(subject: Subject) -> tuple[float, ...]:
     """A pattern of rewards that pushes some responses up and others down, if any does."""
     for rewards in ((1.0, 0.0), (1.0, -1.0)):
-        weights = bench.signal(flat_batch(bench, rewards))
+        weights = subject.signal(flat_batch(subject, rewards))
         if weights.min() < -1e-3 * np.abs(weights).max() < 0 and weights.max() > 0:
             return rewards
     # Some advantages are all 0 unless one response is the best.
-    return (1.0, 0.0) if weights.any() else (1.0, *[0.0] * (bench.size() - 1))
+    return (1.0, 0.0) if weights.any() else (1.0, *[0.0] * (subject.size() - 1))
 
 
 def flat_batch(
-    bench: Bench, rewards: tuple[float, ...], rows: int = 8, length: int = 2, chance: float = 0.3
+    subject: Subject, rewards: tuple[float, ...], rows: int = 8, length: int = 2, chance: float = 0.3
 ) -> Script:
     """Every token has the same chance. Entropies fall slightly from row to row, and more along a row, so
     that code which keeps the highest of them keeps the first tokens of the first rows.
     """
-    groups = -(-rows // bench.size())
-    script = bench.batch(groups, lengths=((length,),), rewards=(rewards,), probability=chance)
+    groups = -(-rows // subject.size())
+    script = subject.batch(groups, lengths=((length,),), rewards=(rewards,), probability=chance)
     place = (script.group_ids + script.token_ids[:, 0] / script.vocab) / groups
     sharper = 1 + 0.01 * (place[:, None] + np.arange(script.width))
     table = script.tables["current"] * sharper[..., None]
@@ -95,21 +96,21 @@ def signs_of(weights: Floats) -> Floats:
     return np.where(np.abs(first) > 1e-4 * np.abs(first).max(), np.sign(first), 0.0)
 
 
-def measure_slope(bench: Bench, alone: Role | None = None) -> Slope:
+def measure_slope(subject: Subject, alone: Role | None = None) -> Slope:
     """The old policy and the sampler move together, unless one role moves `alone`.
 
     A baseline or a weight may read the old policy for ends of its own. So if moving that gives an odd
     power, while moving the current policy gives exactly 1, the power is 1.
     """
-    slope = _nudged(bench, alone)
+    slope = _nudged(subject, alone)
     if alone is None and slope.level != "none" and not slope.is_plain:
-        by_current = _nudged(bench, "current")
+        by_current = _nudged(subject, "current")
         if by_current.is_plain:
             return by_current
     return slope
 
 
-def _nudged(bench: Bench, alone: Role | None) -> Slope:
+def _nudged(subject: Subject, alone: Role | None) -> Slope:
     """Nudge the first token's ratio in rows of two lengths, and see which weights follow.
 
     Only the first rows of a large batch are nudged, so a ratio that is normalised over the batch
@@ -118,8 +119,8 @@ def _nudged(bench: Bench, alone: Role | None) -> Slope:
     own: dict[int, dict[int, float]] = {}
     spreads = False
     for length in (2, 4):
-        script = flat_batch(bench, signed_rewards(bench), rows=32, length=length)
-        before = bench.signal(script)
+        script = flat_batch(subject, signed_rewards(subject), rows=32, length=length)
+        before = subject.signal(script)
         signs = signs_of(before)
         rows = {sign: int(np.argmax(signs == sign)) for sign in (1, -1) if (signs == sign).any()}
         if not rows:
@@ -128,13 +129,13 @@ def _nudged(bench: Bench, alone: Role | None) -> Slope:
         for sign, row in rows.items():
             step[row, 0] = -sign * NUDGE  # towards the side that PPO never clips
         if alone == "current":
-            after = bench.signal(
-                batches.shifted(script, current=step, ref=step * (bench.anchor == "current"))
+            after = subject.signal(
+                batches.shifted(script, current=step, ref=step * (subject.anchor == "current"))
             )
         elif alone is not None:
-            after = bench.signal(batches.shifted(script, **{alone: -step}))
+            after = subject.signal(batches.shifted(script, **{alone: -step}))
         else:
-            after = bench.signal(batches.with_ratios(script, step, bench.anchor))
+            after = subject.signal(batches.with_ratios(script, step, subject.anchor))
         change = {s: (after[r] - before[r]) / before[r, 0] / step[r, 0] for s, r in rows.items()}
         own[length] = {sign: float(row[0]) for sign, row in change.items()}
         spreads = any(abs(row[1]) > max(0.02, 0.2 * abs(row[0])) for row in change.values())
@@ -147,16 +148,16 @@ def _nudged(bench: Bench, alone: Role | None) -> Slope:
 
 
 @remembered
-def response(bench: Bench) -> Response:
-    return measure_response(bench)
+def response(subject: Subject) -> Response:
+    return measure_response(subject)
 
 
-def measure_response(bench: Bench, sampler_only: bool = False) -> Response:
+def measure_response(subject: Subject, sampler_only: bool = False) -> Response:
     """To the ratio of the current policy to the old, or of the old one to the sampler."""
-    slope = measure_slope(bench, "sampler" if sampler_only else None)
+    slope = measure_slope(subject, "sampler" if sampler_only else None)
     branches = {}
     for side in (1, -1):
-        sweep = Sweep(bench, slope.level, side, sampler_only=sampler_only)
+        sweep = Sweep(subject, slope.level, side, sampler_only=sampler_only)
         for sign, branch in sweep.branches().items():
             branches[sign, side] = branch
     return Response(slope, branches)
@@ -171,7 +172,7 @@ class Sweep:
 
     def __init__(
         self,
-        bench: Bench,
+        subject: Subject,
         level: Level,
         side: int,
         rows: int = 32,
@@ -179,12 +180,12 @@ class Sweep:
         rarer: bool = False,
         moves: tuple[int, int] = (1, 1),
     ) -> None:
-        self.bench, self.side, self.sampler_only = bench, side, sampler_only
+        self.subject, self.side, self.sampler_only = subject, side, sampler_only
         self.per_token = 0.5 if level == "product" else 1.0
         self.chance = CHANCES[side] * (0.6 if rarer else 1.0)
-        self.script = flat_batch(bench, signed_rewards(bench), rows, chance=self.chance)
+        self.script = flat_batch(subject, signed_rewards(subject), rows, chance=self.chance)
         self.moves = np.resize(moves, self.script.width)
-        self.on_policy = bench.signal(self.script)
+        self.on_policy = subject.signal(self.script)
         signs = signs_of(self.on_policy)
         self.rows = {s: np.flatnonzero(signs == s) for s in (1, -1) if (signs == s).any()}
 
@@ -193,7 +194,7 @@ class Sweep:
         log_ratios = self.side * self.per_token * distances[:, None] * self.moves
         if self.sampler_only:
             return batches.shifted(self.script, sampler=-log_ratios)
-        return batches.with_ratios(self.script, log_ratios, self.bench.anchor)
+        return batches.with_ratios(self.script, log_ratios, self.subject.anchor)
 
     def factors(self, distances: dict[int, Floats]) -> dict[int, Floats]:
         found = {sign: np.zeros(len(x)) for sign, x in distances.items()}
@@ -204,7 +205,7 @@ class Sweep:
             per_row = np.zeros(self.script.rows)
             for sign, x in distances.items():
                 per_row[rows[sign]] = x[part]
-            weights = self.bench.signal(self.staged(per_row))
+            weights = self.subject.signal(self.staged(per_row))
             for sign, used in rows.items():
                 found[sign][part] = weights[used, 0] / self.on_policy[used, 0]
         return found

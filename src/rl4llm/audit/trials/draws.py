@@ -13,8 +13,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from rl4llm.audit.bench import TOLERANCE, Bench, Crash, batches, remembered
-from rl4llm.audit.results.findings import Skip, gap
+from rl4llm.audit.findings import Skip, gap
+from rl4llm.audit.subject import TOLERANCE, Crash, Subject, remembered
+from rl4llm.audit.trials import batches
 from rl4llm.losses.script import Floats, Ints, Script
 from rl4llm.losses.target import Feature
 
@@ -25,23 +26,23 @@ _DRAWS, _SHRINKS = (20, 3), (200, 12)
 
 
 @remembered
-def drawn(bench: Bench) -> list[Script]:
+def drawn(subject: Subject) -> list[Script]:
     rng = np.random.default_rng(_SEED)
-    return [_draw(bench, rng, place) for place in range(_DRAWS[bench.slow])]
+    return [_draw(subject, rng, place) for place in range(_DRAWS[subject.slow])]
 
 
-def clustered(bench: Bench) -> list[Script]:
+def clustered(subject: Subject) -> list[Script]:
     """Batches whose groups each have all rewards but one in a cluster, from 1e-7 to 0.01 wide."""
     rng = np.random.default_rng(_SEED)
     scripts = []
-    for width in np.logspace(-2, -7, 2 if bench.slow else 11):
-        size = bench.size(int(rng.choice((3, 4, 8))))
+    for width in np.logspace(-2, -7, 2 if subject.slow else 11):
+        size = subject.size(int(rng.choice((3, 4, 8))))
         rewards = [_cluster(rng, size, width).tolist() for _ in range(2)]
-        scripts.append(bench.batch(2, size, lengths=((2,),), rewards=rewards, probability=0.3))
+        scripts.append(subject.batch(2, size, lengths=((2,),), rewards=rewards, probability=0.3))
     return scripts
 
 
-def search(bench: Bench, find: Callable[[Script], T | None], scripts: Sequence[Script] = ()) -> T | None:
+def search(subject: Subject, find: Callable[[Script], T | None], scripts: Sequence[Script] = ()) -> T | None:
     """What `find` says of the smallest form of the first batch on which it says anything.
 
     A batch that the target refuses is passed over: that is loud, and other checks report it.
@@ -52,26 +53,26 @@ def search(bench: Bench, find: Callable[[Script], T | None], scripts: Sequence[S
             return find(script)
         return None
 
-    for script in scripts or drawn(bench):
+    for script in scripts or drawn(subject):
         if (found := attempt(script)) is None:
             continue
-        candidates = _smaller(bench, script)
-        for _ in range(_SHRINKS[bench.slow]):
+        candidates = _smaller(subject, script)
+        for _ in range(_SHRINKS[subject.traits.seconds_per_call > 0.005]):
             if (candidate := next(candidates, None)) is None:
                 break
             if (still := attempt(candidate)) is not None:
-                found, candidates = still, _smaller(bench, candidate)
+                found, candidates = still, _smaller(subject, candidate)
         return found
     return None
 
 
-def is_real(bench: Bench, script: Script, size: float) -> bool:
+def is_real(subject: Subject, script: Script, size: float) -> bool:
     """Whether a difference of this size is far more than rounding the rewards to float32 would make."""
     if not TOLERANCE < size < np.inf:
         return False
     wobble = 1 + 3e-7 * np.resize([1, -1, 0, -1, 1], script.rows)
     rounded = script.but(rewards=script.rewards * wobble, advantages=script.advantages * wobble)
-    return size > 20 * gap(bench.gradient(rounded)[0], bench.gradient(script)[0])
+    return size > 20 * gap(subject.gradient(rounded)[0], subject.gradient(script)[0])
 
 
 def has_holes(script: Script) -> bool:
@@ -89,40 +90,40 @@ def describe(script: Script) -> str:
     return "in a drawn batch, shrunk" + (f", with {had}" if had else "")
 
 
-def _draw(bench: Bench, rng: np.random.Generator, place: int) -> Script:
+def _draw(subject: Subject, rng: np.random.Generator, place: int) -> Script:
     """What some draws must have goes by `place`, so that even a few of them have it."""
     large = place % 10 == 9
     groups = int(rng.choice((2, 2, 3, 4))) if place % 5 != 4 or large else 1
-    sizes = [bench.size(int(rng.integers(2, 13 if large else 6)))] * groups
-    if bench.has(Feature.UNEVEN_GROUPS) and place % 3 == 2 and not bench.traits.group_size:
+    sizes = [subject.size(int(rng.integers(2, 13 if large else 6)))] * groups
+    if subject.has(Feature.UNEVEN_GROUPS) and place % 3 == 2 and not subject.traits.group_size:
         sizes = rng.integers(2, 7, groups).tolist()
-    longest = min(int(rng.choice((4, 8, 12))) if place != 7 else 70, bench.traits.max_length or 10**6)
-    lengths = [rng.integers(bench.shortest, longest + 1, size).tolist() for size in sizes]
-    rewards = [_rewards(bench, rng, size, place).tolist() for size in sizes]
+    longest = min(int(rng.choice((4, 8, 12))) if place != 7 else 70, subject.traits.max_length or 10**6)
+    lengths = [rng.integers(subject.shortest, longest + 1, size).tolist() for size in sizes]
+    rewards = [_rewards(subject, rng, size, place).tolist() for size in sizes]
     # A trainer pads by itself, and takes a row that fills the width to be cut short.
-    spare = int(rng.integers(1, 4)) if place % 4 != 3 or not bench.has(Feature.PADDING) else 0
+    spare = int(rng.integers(1, 4)) if place % 4 != 3 or not subject.has(Feature.PADDING) else 0
     width = max(2, max(map(max, lengths)) + spare)
-    script = batches.build(bench.traits, lengths, rewards, seed=_SEED + place, width=width)
+    script = batches.build(subject.traits, lengths, rewards, seed=_SEED + place, width=width)
     shape = script.mask.shape
-    if bench.has(Feature.VALUES):
+    if subject.has(Feature.VALUES):
         script = script.but(values=rng.normal(0, 10 ** rng.uniform(-1, 0.5), shape))
     offsets = {"ref": rng.normal(0, 10 ** rng.uniform(-1.5, 0.3), shape)}
-    if bench.has(Feature.OLD, Feature.SAMPLER) and place % 4 != 1:
+    if subject.has(Feature.OLD, Feature.SAMPLER) and place % 4 != 1:
         offsets["old"] = rng.normal(0, 10 ** rng.uniform(-3.5, 0), shape)
         offsets["sampler"] = offsets["old"]
-        if bench.has(Feature.SAMPLER):
+        if subject.has(Feature.SAMPLER):
             offsets["sampler"] = offsets["old"] + rng.normal(0, 10 ** rng.uniform(-3.5, 0), shape)
     script = batches.shifted(script, **offsets)
     mask = script.mask.copy()
-    if bench.has(Feature.HOLES) and place % 2 == 0:
+    if subject.has(Feature.HOLES) and place % 2 == 0:
         mask &= (rng.random(shape) > 0.3) | (np.arange(script.width) == script.lengths[:, None] - 1)
-    if bench.has(Feature.MASKED_ROWS) and place % 6 == 5 and bench.traits.kind != "pairs":
+    if subject.has(Feature.MASKED_ROWS) and place % 6 == 5 and subject.traits.kind != "pairs":
         mask[rng.integers(script.rows)] = False
     return script.but(mask=mask)
 
 
-def _rewards(bench: Bench, rng: np.random.Generator, size: int, place: int) -> Floats:
-    if bench.traits.kind == "pairs":
+def _rewards(subject: Subject, rng: np.random.Generator, size: int, place: int) -> Floats:
+    if subject.traits.kind == "pairs":
         return np.array([1.0, 0.0])
     styles = (
         rng.uniform(0, 1, size),
@@ -139,19 +140,19 @@ def _cluster(rng: np.random.Generator, size: int, width: float) -> Floats:
     return np.minimum(rng.permutation(rewards), 1.0)
 
 
-def _smaller(bench: Bench, script: Script) -> Iterator[Script]:
+def _smaller(subject: Subject, script: Script) -> Iterator[Script]:
     """Batches that each lack one thing of this one, the largest cuts first."""
     groups, sizes = script.group_ids, np.bincount(script.group_ids)
     for kept in _fewer_groups(len(sizes)):
         yield batches.reordered(script, np.flatnonzero(np.isin(groups, kept)))
-    if not bench.traits.group_size and sizes.max() > 2:
+    if not subject.traits.group_size and sizes.max() > 2:
         places = np.arange(script.rows) - np.searchsorted(groups, groups)
         for place in range(sizes.max()):
             yield script.take(np.flatnonzero((places != place) | (sizes[groups] <= 2)))
     yield from _tamer(script)
     longest = int(script.lengths.max())
     for length in dict.fromkeys((longest // 2, longest - 1)):
-        if length >= bench.shortest:
+        if length >= subject.shortest:
             yield _cut(script, np.minimum(script.lengths, length))
     if script.width > longest + 1:
         yield _cut(script, script.lengths)
