@@ -1,120 +1,144 @@
 """A file of prompts and their answers: JSON Lines, or CSV as a spreadsheet saves it."""
 
-import csv
-import io
 import json
+import math
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Sequence
+from contextlib import suppress
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
 from rl4llm.errors import UsageError
-from rl4llm.plumbing.disk import read_text
+from rl4llm.networks.text import is_a_chat
+from rl4llm.plumbing.tables import Row, read_rows
 from rl4llm.tasks.answers import Question
 
-_COLUMNS = ("prompt", "answer")
 # A number as a column of floats is written, and digits whose comma could mean two things.
 _FLOAT = re.compile(r"-?\d+(\.0+|\.\d+[eE][-+]?\d{1,2}|[eE][-+]\d{1,2})")
 _COMMA = re.compile(r"-?\d[\d.]*,[\d,.]*\d")
+_NUMBER = re.compile(r"-?[\d.,/]*\d([eE][-+]?\d+)?")
+_MINUS = str.maketrans(dict.fromkeys("−‐‑‒–—", "-"))
+# What a spreadsheet, in any language, or a data frame leaves where a value could not be computed.
+_ERROR = re.compile(
+    r"#[^\W\d_][\w/¡¿. ]*[!?]|#[¡¿][\w/]+[!?]|#(N/?[ADV]|NAN|N/?B|GETTING_DATA)|#{3,}|Err:\d+|<NA>|-?NaN|NaT",
+    re.I,
+)
 
 
 def read_prompts(path: str | Path) -> list[Question]:
-    """Each row's prompt, as it stands, and its answer as text. Other columns and empty rows are ignored."""
-    path = Path(path).expanduser()
-    if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".parquet"):
-        raise UsageError(f"{path} is not a text file: save it as CSV, or as JSON Lines")
-    text = read_text(path)
-    is_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson") or text.lstrip().startswith("{")
-    found = [_question(*row) for row in (_json_rows if is_json else _csv_rows)(text, path)]
+    """Each row's prompt, as it stands, and its answer as text. Other columns and empty rows are ignored.
+
+    A number stored as `15.0` or `1.5E+01` is `15`, and one with a typographic minus has a plain one. `1,500`
+    is refused, because the comma could mean two things, and so are `NaN` and errors such as `#DIV/0!`.
+
+    Args:
+        path: CSV or JSON Lines with the columns prompt and answer.
+    """
+    found = [
+        Question(_prompt(row), _answer(row), row.place)
+        for row in read_rows(path, ["prompt", "answer"], parse_float=Decimal)
+    ]
     if not found:
         raise UsageError(f"{path} holds no prompts: add a row with a prompt and an answer")
     return found
 
 
-def _question(place: str, prompt: Any, answer: Any) -> Question:
-    for name, value in zip(_COLUMNS, (prompt, answer), strict=True):
-        if value is None or (isinstance(value, str) and not value.strip()):
-            raise UsageError(f"{place} has no {name}: fill it in, or remove the row")
-    if not isinstance(prompt, str | list):
-        raise UsageError(f"{place}: the prompt is not text or a list of chat messages: put it in quotes")
-    if isinstance(answer, bool | int):
-        answer = json.dumps(answer)
-    elif isinstance(answer, Decimal):
-        answer = format(answer.normalize(), "f")
-    if not isinstance(answer, str):
+def read_dataset(path: str | Path, used: Sequence[str]) -> list[tuple[str, dict[str, Any]]]:
+    """Each row's place and cells, for reward functions. A CSV's cells are text, and others keep their types.
+
+    Args:
+        path: CSV, JSON Lines or Parquet with a column prompt.
+        used: the columns that the rewards name. These and `answer` match in any case, and are tidied and
+            checked as `read_prompts` does.
+    """
+    names = {name.lower(): name for name in ("answer", *used)}
+    parquet = Path(path).suffix.lower() == ".parquet"
+    found = []
+    for row in _parquet_rows(Path(path)) if parquet else read_rows(path, ["prompt"], list(names)):
+        cells = {
+            names.get(key, key): _tidied(row, key) if key in names else value
+            for key, value in row.cells.items()
+        }
+        found.append((row.place, cells | {"prompt": _prompt(row)}))
+    if not found:
+        raise UsageError(f"{path} holds no prompts: add a row under the header")
+    return found
+
+
+def _parquet_rows(path: Path) -> list[Row]:
+    try:
+        from pyarrow import parquet
+    except ImportError as error:
         raise UsageError(
-            f"{place}: the answer {answer!r} is not text or a number: give the one that is right"
+            f"reading {path} needs pyarrow: pip install pyarrow, or save it as JSON Lines"
+        ) from error
+    try:
+        records = parquet.read_table(path.expanduser()).to_pylist()
+    except (OSError, ValueError) as error:
+        raise UsageError(f"cannot read {path} ({str(error)[:120]}): check that it is Parquet") from error
+    return [Row(f"row {index} of {path}", record, True) for index, record in enumerate(records, 1)]
+
+
+def _prompt(row: Row) -> Any:
+    prompt = row.cells.get("prompt")
+    if prompt is None or (isinstance(prompt, str) and not prompt.strip()):
+        raise UsageError(f"{row.place} has no prompt: fill it in, or remove the row")
+    _check_computed(row, "prompt")
+    if not isinstance(prompt, str | list):
+        raise UsageError(f"{row.place}: the prompt is not text or a list of chat messages: put it in quotes")
+    if not row.typed and re.match(r'\s*\[\s*\{\s*"(role|content)"', str(prompt)):
+        with suppress(ValueError):
+            return chat if is_a_chat(chat := json.loads(str(prompt))) else prompt
+    return prompt
+
+
+def _check_computed(row: Row, column: str) -> None:
+    value = row.cells[column]
+    if (
+        _ERROR.fullmatch(value.strip())
+        if isinstance(value, str)
+        else isinstance(value, float) and math.isnan(value)
+    ):
+        raise UsageError(
+            f"{row.place}: the {column} is {value!r}, which marks a value that could not be computed: "
+            "mend it, or remove the row"
         )
-    # Digits that were typed in full width are digits.
-    plain = unicodedata.normalize("NFKC", answer)
-    return Question(prompt, (plain if answer.strip().isdecimal() else answer).strip(), place)
 
 
-def _json_rows(text: str, path: Path) -> Iterator[tuple[str, Any, Any]]:
-    decoder, end = json.JSONDecoder(parse_float=Decimal), 0
-    while start := re.compile(r"\S").search(text, end):
-        place = f"line {text.count(chr(10), 0, start.start()) + 1} of {path}"
-        try:
-            value, end = decoder.raw_decode(text, start.start())
-        except json.JSONDecodeError as error:
-            raise UsageError(
-                f"line {error.lineno} of {path} is not JSON ({error.msg}): "
-                'write each line as {"prompt": "7+8=", "answer": "15"}'
-            ) from None
-        for index, record in enumerate(value if isinstance(value, list) else [value], 1):
-            where = f"record {index} in {place}" if isinstance(value, list) else place
-            named = {_name(key): each for key, each in record.items()} if isinstance(record, dict) else {}
-            if missing := [name for name in _COLUMNS if name not in named]:
-                raise UsageError(f'{where} has no "{missing[0]}": give each line a "prompt" and an "answer"')
-            yield where, named["prompt"], named["answer"]
+def _tidied(row: Row, column: str) -> Any:
+    """A cell that an answer is compared with. Only text changes."""
+    _check_computed(row, column)
+    if not isinstance(value := row.cells[column], str):
+        return value
+    # Digits that were typed in full width are digits. A superscript or ½ is not.
+    plain = unicodedata.normalize("NFKC", value).translate(_MINUS).strip()
+    if _NUMBER.fullmatch(plain) and all(each.isdecimal() or not each.isnumeric() for each in value):
+        value = plain
+    if row.typed:
+        return value
+    if not (value := value.strip()):
+        raise UsageError(f"{row.place} has no {column}: fill it in, or remove the row")
+    if _COMMA.fullmatch(value):
+        raise UsageError(
+            f"{row.place}: the comma in {value!r} could mark decimals or thousands: write it as 1.5 or 1500"
+        )
+    return _digits(Decimal(value)) if _FLOAT.fullmatch(value) else value
 
 
-def _name(cell: str) -> str:
-    return cell.strip().lower()
+def _digits(number: Decimal) -> str:
+    return format(number.normalize(), "f")
 
 
-def _csv_rows(text: str, path: Path) -> Iterator[tuple[str, Any, Any]]:
-    lines = io.StringIO(text).readlines()
-    first, separator, header = _header(lines, path)
-    # Only a file that pads its header pads its cells. In any other, a prompt's spaces are its own.
-    padded = any(cell != cell.strip() for cell in next(csv.reader(lines[first:], delimiter=separator)))
-    reader = csv.reader(lines[first + 1 :], delimiter=separator, skipinitialspace=padded, strict=True)
-    while True:
-        place = f"line {first + reader.line_num + 2} of {path}"
-        try:
-            cells = next(reader)
-        except StopIteration:
-            return
-        except csv.Error as error:
-            raise UsageError(f"{place} is not CSV ({error}): check its quotation marks") from None
-        if not "".join(cells).strip() or list(map(_name, cells)) == header:
-            continue
-        if "".join(cells[len(header) :]).strip():
-            raise UsageError(f"{place} has more cells than the header: put text with {separator!r} in quotes")
-        prompt, answer = ((cells + [""] * len(header))[header.index(name)] for name in _COLUMNS)
-        if _COMMA.fullmatch(answer.strip()):
-            raise UsageError(
-                f"{place}: the comma in {answer!r} could mark decimals or thousands: write it as 1.5 or 1500"
-            )
-        if _name(prompt) in ("total", "totals", "grand total"):
-            raise UsageError(f"{place} is a row of totals, not a question: remove it")
-        number = _FLOAT.fullmatch(answer.strip())
-        yield place, prompt.strip() if padded else prompt, Decimal(number[0]) if number else answer
-
-
-def _header(lines: list[str], path: Path) -> tuple[int, str, list[str]]:
-    """The first line that names both columns, its separator and its names. A title may come before it."""
-    for index, line in enumerate(lines):
-        for separator in ",;\t|":
-            names = list(
-                map(_name, next(csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True)))
-            )
-            if all(name in names for name in _COLUMNS):
-                if twice := [name for name in _COLUMNS if names.count(name) > 1]:
-                    raise UsageError(f"{path} has two columns named {twice[0]}: rename one")
-                return index, separator, names
-    raise UsageError(
-        f"{path} has no header with the columns prompt and answer: add one, or rename the columns"
-    )
+def _answer(row: Row) -> str:
+    answer = _tidied(row, "answer")
+    if answer is None or (isinstance(answer, str) and not answer.strip()):
+        raise UsageError(f"{row.place} has no answer: fill it in, or remove the row")
+    if isinstance(answer, bool | int):
+        return json.dumps(answer)
+    if not isinstance(answer, str | Decimal):
+        raise UsageError(
+            f"{row.place}: the answer {answer!r} is not text or a number: give the one that is right"
+        )
+    return answer.strip() if isinstance(answer, str) else _digits(answer)

@@ -1,24 +1,18 @@
 """A causal language model under constrained decoding: its logits at every prefix of every prompt."""
 
 import copy
-import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.func import functional_call
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from rl4llm.errors import UsageError
+from rl4llm.networks.runner import Ids, Runner, Weights, cache_of
 from rl4llm.networks.tape import Use, Watching
-from rl4llm.usercode.loading import describe
 
-Ids: TypeAlias = tuple[int, ...]
-# Values that stand in for some of the model's parameters, by name.
-Weights: TypeAlias = Mapping[str, Tensor]
 # These layers of a cache only ever replace their tensors, so a shallow copy can branch from them.
 _BRANCHING = ("DynamicLayer", "DynamicSlidingWindowLayer")
 
@@ -35,42 +29,29 @@ class Step:
     own: Sequence[Use]
 
 
-class Decoder:
-    """Runs a model without changing it. `chosen` names the parameters that have a gradient."""
+class Decoder(Runner):
+    """`chosen` names the parameters that have a gradient."""
 
     def __init__(
         self, model: Any, prompts: Sequence[Ids], prefixes: Sequence[Ids], allowed: Ids, chosen: Sequence[str]
     ) -> None:
-        self.model, self.prompts, self.prefixes, self.chosen = model, prompts, prefixes, chosen
-        self.parameters: dict[str, Tensor] = dict(model.named_parameters())
-        self.device = next(model.parameters()).device
+        super().__init__(model)
+        self.prompts, self.prefixes, self.chosen = prompts, prefixes, chosen
         self.allowed = torch.tensor(allowed, device=self.device)
-        floats = {each.dtype for each in self.parameters.values() if each.is_floating_point()}
-        self.dtype = max(floats, key=lambda dtype: torch.finfo(dtype).eps)
         head = getattr(model.get_output_embeddings(), "weight", None)
         self.head = next((name for name, each in self.parameters.items() if each is head), None)
-        inner = model.get_base_model() if hasattr(model, "get_base_model") else model
-        trims = "logits_to_keep" in inspect.signature(inner.forward).parameters
-        self.options = {"return_dict": True, **({"logits_to_keep": 1} if trims else {})}
         self.versions = {name: each._version for name, each in self.parameters.items()}
         self.shares_prompt = self._can_share()
 
     @contextmanager
     def running(self, gradients: bool = False) -> Iterator[None]:
-        """Dropout off, and attention in the form whose backward pass can be batched."""
-        modes = [(module, module.training) for module in self.model.modules()]
-        try:
-            self.model.eval()
-            with torch.inference_mode(False), torch.set_grad_enabled(gradients), sdpa_kernel(SDPBackend.MATH):
-                yield
-        finally:
-            for module, training in modes:
-                module.training = training
+        """With attention in the form whose backward pass can be batched."""
+        with super().running(gradients), sdpa_kernel(SDPBackend.MATH):
+            yield
 
     def steps(self, prompt: int, weights: Weights, watched: Weights | None = None) -> Iterator[Step]:
         """One for each state, in order. Call it inside `running`."""
-        frozen = {name: each.detach() for name, each in self.parameters.items() if each.requires_grad}
-        weights = {**frozen, **weights, **(watched or {})}
+        weights = {**self.frozen(), **weights, **(watched or {})}
         return self._steps(self.prompts[prompt], self.prefixes, weights, watched or {}, self.shares_prompt)
 
     def _steps(
@@ -79,9 +60,9 @@ class Decoder:
         head = weights.get(self.head, self.parameters[self.head]) if self.head else None
 
         def forward(ids: Ids, **options: Any) -> tuple[Any, Tensor, list[Use]]:
-            options |= {"input_ids": torch.tensor([ids], device=self.device), **self.options}
+            options |= {"input_ids": torch.tensor([ids], device=self.device), **self.last_only}
             with Watching(dict(watched), head, self.allowed) as watching:
-                output = functional_call(self.model, dict(weights), (), options)
+                output = self.forward(weights, **options)
             return output, output.logits[0, -1].to(self.device)[self.allowed], watching.uses
 
         if not share:
@@ -90,8 +71,7 @@ class Decoder:
                 yield Step(logits, (), own)
             return
         output, logits, shared = forward(prompt, use_cache=True)
-        key = "cache" if "cache" in output else "past_key_values"
-        cache = output[key]
+        ((key, cache),) = cache_of(output).items()
         if any(type(layer).__name__ not in _BRANCHING for layer in cache.layers):
             raise NotImplementedError("a cache that is written in place")
         yield Step(logits, shared, ())
@@ -105,14 +85,7 @@ class Decoder:
         """Whether going on from the prompt's cache gives the logits of a plain pass over the longest text."""
         prompt, prefix = max(self.prompts, key=len), self.prefixes[-1]
         with self.running():
-            try:
-                ids = torch.tensor([prompt + prefix], device=self.device)
-                plain = self.model(input_ids=ids, use_cache=False, **self.options).logits[0, -1]
-            except Exception as error:
-                raise UsageError(
-                    f"the model failed on a prompt of {len(prompt):,} tokens ({describe(error)}): "
-                    "give a causal language model, and prompts that fit its context"
-                ) from error
+            plain = self.try_on(prompt + prefix)
             if not prefix:
                 return False
             try:

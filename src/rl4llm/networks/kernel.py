@@ -17,7 +17,8 @@ from torch import Tensor
 from rl4llm.core.arrays import Array
 from rl4llm.core.network import rivals
 from rl4llm.errors import TooLargeError, UsageError
-from rl4llm.networks.decoder import Decoder, Weights
+from rl4llm.networks.decoder import Decoder
+from rl4llm.networks.runner import Weights, wide
 from rl4llm.networks.tape import ROWS, Piece, Use, add_products
 from rl4llm.plumbing.progress import working
 
@@ -51,8 +52,8 @@ def logits_and_factor(decoder: Decoder, weights: Weights, known: Array | None = 
     kernel = (half + half.T).cpu().numpy()
     del half
     if not np.isfinite(kernel).all():
-        raise UsageError(f"the model's gradients overflow in {decoder.dtype}: load it in float32")
-    precision = torch.finfo(torch.promote_types(decoder.dtype, torch.float32)).eps
+        raise UsageError(f"the model's gradients overflow in {decoder.precision}: load it in float32")
+    precision = torch.finfo(wide(decoder.dtype)).eps
     factor = np.zeros((*shape, count))
     others = rivals(logits.argmax(-1), shape[2])[..., None]
     np.put_along_axis(factor, others, _cholesky(kernel, precision).reshape(*shape[:2], -1, count), axis=2)

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -66,8 +66,33 @@ def _adapted(source: str) -> str | None:
     return peft.PeftConfig.from_pretrained(source).base_model_name_or_path
 
 
-def load_model(source: str, dtype: str | None, trusted: bool) -> Any:
-    """In float32 unless told otherwise, on a GPU if there is one."""
+def device_named(name: Any) -> torch.device:
+    """The device, once it is known to work. None is a GPU if there is one."""
+    if name is None:
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        device = torch.device(name)
+        torch.zeros(1, device=device).cpu()
+    except Exception as error:
+        raise UsageError(
+            f"cannot use the device {name!r} ({describe(error)[:120]}): give cpu, or a GPU that is here, "
+            "such as cuda:0"
+        ) from error
+    return device
+
+
+def model_of(
+    given: Any, dtype: str | None, device: Any, trusted: bool, lora: Mapping[str, Any] | None = None
+) -> Any:
+    """An object as it is. A name or a folder is loaded, by default in float32, and gets any fresh LoRA."""
+    if (source := source_of(given)) is None:
+        for name, value in (("dtype", dtype), ("device", device), ("lora", lora)):
+            if value is not None:
+                raise UsageError(
+                    f"{name} is for a model that is loaded by name: leave it out, and change your own first"
+                )
+        return given
+    place = device_named(device)
     if dtype not in (None, *PRECISIONS):
         raise unknown("dtype", str(dtype), PRECISIONS)
     with _loading("model", source):
@@ -79,7 +104,23 @@ def load_model(source: str, dtype: str | None, trusted: bool) -> Any:
             import peft
 
             model = peft.PeftModel.from_pretrained(model, source, is_trainable=True)
-        return model.to("cuda") if torch.cuda.is_available() else model
+    return (model if lora is None else _with_lora(model, lora)).to(place)
+
+
+def _with_lora(model: Any, options: Mapping[str, Any]) -> Any:
+    """The adapter starts from the same numbers every time, so that a pool can be resumed."""
+    try:
+        import peft
+    except ModuleNotFoundError as error:
+        raise missing(error.name) from error
+    if isinstance(model, peft.PeftModel):
+        raise UsageError("this model already has an adapter: leave out the LoRA options")
+    try:
+        with torch.random.fork_rng(devices=()):
+            torch.default_generator.manual_seed(0)
+            return peft.get_peft_model(model, peft.LoraConfig(**{"task_type": "CAUSAL_LM", **options}))
+    except (ValueError, TypeError) as error:
+        raise UsageError(f"cannot add LoRA ({describe(error)[:200]}): check its options") from error
 
 
 def load_tokenizer(tokenizer: Any, model: Any, trusted: bool) -> Any:

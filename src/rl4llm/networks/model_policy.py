@@ -13,8 +13,9 @@ from rl4llm.core.arrays import Array, PerEdge, row_sums
 from rl4llm.core.network import CHUNK, About, NetworkPolicy
 from rl4llm.core.policy import Policy
 from rl4llm.errors import UsageError
-from rl4llm.networks.decoder import Decoder, Weights
+from rl4llm.networks.decoder import Decoder
 from rl4llm.networks.kernel import checked_logits, logits_and_factor
+from rl4llm.networks.runner import Weights, wide
 from rl4llm.plumbing.progress import working
 
 # Maps a distribution to the gradient of the objective in all prompts' logits.
@@ -39,7 +40,7 @@ class ModelPolicy(NetworkPolicy):
     def about(self) -> About:
         count = sum(self.decoder.parameters[name].numel() for name in self.decoder.chosen)
         rate = self.rate if self.weights else None
-        return About(self.name, count, str(self.decoder.dtype).removeprefix("torch."), learning_rate=rate)
+        return About(self.name, count, self.decoder.precision, learning_rate=rate)
 
     @cached_property
     def logits(self) -> PerEdge:
@@ -92,7 +93,7 @@ class ModelPolicy(NetworkPolicy):
         with torch.inference_mode(False), working("updates of the model", updates) as advance:
             # As in mixed precision, steps add up in at least float32.
             masters = {
-                name: self.weights.get(name, own[name]).detach().to(_wide(own[name].dtype), copy=True)
+                name: self.weights.get(name, own[name]).detach().to(wide(own[name].dtype), copy=True)
                 for name in self.decoder.chosen
             }
             adam = torch.optim.Adam(masters.values(), 0.0, (BETA1, BETA2), EPSILON, maximize=True)
@@ -139,7 +140,3 @@ class ModelPolicy(NetworkPolicy):
             if 1 / 4 < factor < 4 or rate == LEARNING_RATE:
                 break
         return float(f"{rate:.1g}")
-
-
-def _wide(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)

@@ -16,6 +16,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from rl4llm.networks.runner import wide
+
 # The entries of a temporary array, and the (direction, position) rows of one side of a product.
 CHUNK, ROWS = 8_000_000, 2048
 
@@ -121,12 +123,11 @@ def add_products(half: Tensor, pieces: Sequence[Piece], shape: torch.Size, allow
 
 
 def _at_least_single(piece: Piece, device: torch.device) -> Piece:
-    """Sums over thousands of terms need more digits than a 16-bit model's own."""
-    wide = torch.promote_types(piece.gradients.dtype, torch.float32)
+    dtype = wide(piece.gradients.dtype)
     inputs = piece.inputs
     if inputs is not None:
-        inputs = inputs.to(device, wide if inputs.is_floating_point() else None)
-    return replace(piece, inputs=inputs, gradients=piece.gradients.to(device, wide))
+        inputs = inputs.to(device, dtype if inputs.is_floating_point() else None)
+    return replace(piece, inputs=inputs, gradients=piece.gradients.to(device, dtype))
 
 
 def _cheaper_apart(pieces: Sequence[Piece], directions: int) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from rl4llm.core.task import Task
 from rl4llm.errors import UsageError
 from rl4llm.networks import needing_torch
-from rl4llm.networks.text import Speller
+from rl4llm.networks.text import Speller, is_a_chat
 from rl4llm.tasks.model import model_task
 
 _NUMBER = re.compile(r"-?[0-9]+([./][0-9]+)?")
@@ -37,16 +37,16 @@ def answers_task(
     """The task, and its tokens in words. It pays 1 for the answer, with any space around it.
 
     Args:
-        end: a token's text, or "none". By default a newline, or in a chat the model's own end.
+        end: a token's text, or "none". By default a newline, or in a chat the token that ends a turn.
         options: the rest of `model_task`'s.
     """
     speller = Speller(lambda: needing_torch("loading").load_tokenizer(tokenizer, model, trust_remote_code))
-    chatting = chat or any(_is_a_chat(each.prompt) for each in questions)
+    chatting = chat or any(is_a_chat(each.prompt) for each in questions)
     # After "Answer:" a model writes " B", with its space.
     spaced = not chatting and all(isinstance(p, str) and not p[-1].isspace() for p, _, _ in questions)
     content = list(map(speller.token, tokens)) if tokens else _tokens(speller, questions, spaced)
     if end is None:
-        last = speller.tokenizer.eos_token_id if chatting else speller.single("\n")
+        last = speller.turn_end() if chatting else speller.single("\n")
         last = speller.tokenizer.eos_token_id if last is None else last
     else:
         last = None if end.lower() == "none" else speller.token(end)
@@ -84,10 +84,6 @@ def _shown(speller: Speller, ids: Sequence[int]) -> str:
     return " ".join([repr(speller.tokenizer.decode([each])) for each in ids[:16]] + ["..."] * (len(ids) > 16))
 
 
-def _is_a_chat(prompt: Any) -> bool:
-    return isinstance(prompt, list) and any(isinstance(each, dict) for each in prompt)
-
-
 def _tokens(speller: Speller, questions: Sequence[Question], spaced: bool) -> list[int]:
     """The digits for numbers, the options' letters for letters, or else the answers' own tokens."""
     answers = list(dict.fromkeys(each.answer for each in questions))
@@ -102,13 +98,14 @@ def _tokens(speller: Speller, questions: Sequence[Question], spaced: bool) -> li
             answers = list(alphabet[:count])
     if len(answers) == 1:
         raise UsageError(
-            f"every answer is {answers[0]!r}, so the other choices are unknown: list all in --tokens"
+            f"every answer is {answers[0]!r}, so the other choices are unknown: list all in --tokens, "
+            "or sample free text with `rl4llm plan`"
         )
     return list(dict.fromkeys(token for answer in answers for token in speller.pieces(" " * spaced + answer)))
 
 
 def _text(prompt: Any) -> str:
-    if _is_a_chat(prompt):
+    if is_a_chat(prompt):
         return "\n".join(str(each.get("content")) for each in prompt if isinstance(each, dict))
     return str(prompt)
 

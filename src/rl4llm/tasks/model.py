@@ -21,6 +21,7 @@ from rl4llm.toy_language import MAX_PROMPTS
 # Prompts × (responses − 1): the side of the square of inner products.
 MAX_DIRECTIONS = 8000
 MAX_LENGTH = 32
+_SAMPLED = "For responses that cannot be listed, `rl4llm plan` samples them"
 
 
 def model_task(
@@ -35,6 +36,7 @@ def model_task(
     tokenizer: Any = None,
     chat: bool = False,
     dtype: str | None = None,
+    device: str | None = None,
     trust_remote_code: bool = False,
     learning_rate: float | None = None,
 ) -> Task:
@@ -44,7 +46,7 @@ def model_task(
 
     Args:
         model: a Hugging Face causal language model, with or without a PEFT adapter: an object, a name or a
-            folder. A name or a folder is loaded on a GPU if there is one.
+            folder.
         prompts: each is text, a list of token ids, or a list of chat messages.
         tokens: those that a response may use, each as its text or its id.
         end: the token that ends a response and counts in its length, or None for responses of one length.
@@ -52,36 +54,41 @@ def model_task(
         reward: `reward(prompt, ids)` gets the prompt's index and the response's ids, `end` included.
         parameters: a regular expression, searched for in their names. None is all that are trainable.
         tokenizer: an object, a name or a folder, if the model's own will not do. Ids alone need none.
-        chat: put each text through the chat template, as the user's message.
+        chat: put each text through the chat template, as the user's message. A reasoning model is given
+            an empty thinking block, so that the response is its answer.
         dtype: the precision in which a name or a folder is loaded; float32 unless given.
+        device: where a name or a folder is loaded, such as "cpu" or "cuda:1"; a GPU if there is one.
         trust_remote_code: let code from the model's repository run.
         learning_rate: Adam's, in the updates that make samples stale. None finds the rate whose first step
             moves the logits about as far as a table's.
+
+    Returns:
+        The task. It keeps the model as it is now, so make one for each checkpoint. Prompts × (responses − 1)
+        may be at most 8,000: 72 prompts with two digits, 7 with three, or 1,000 of multiple choice. For free
+        text there is `rl4llm.plan`.
     """
     prompts, tokens = _listed("prompts", prompts), _listed("tokens", tokens)
-    whole("--length", length, 1, MAX_LENGTH)
+    if whole("--length", length, 1) > MAX_LENGTH:
+        raise TooLargeError(f"--length must be from 1 to {MAX_LENGTH}, not {length}. {_SAMPLED}")
     check_size(len(prompts), len(set(map(repr, tokens)) - {repr(end)}), end is not None, length)
     rate = None if learning_rate is None else number("learning_rate", learning_rate, 0, above=True)
     if not callable(reward):
         raise UsageError(f"reward must be a function of (prompt, ids), not {type(reward).__name__}")
     loading, trusted = needing_torch("loading"), flag("trust_remote_code", trust_remote_code)
-    source = loading.source_of(model)
-    if dtype is not None and source is None:
-        raise UsageError("dtype is for a model that is loaded by name: convert your own with its .to()")
     speller = Speller(lambda: loading.load_tokenizer(tokenizer, model, trusted))
     last = [] if end is None else [speller.token(end)]
     content = [each for each in dict.fromkeys(map(speller.token, tokens)) if each not in last]
     allowed = (*content, *last)
     if len(allowed) < 2:
         raise UsageError("a response needs a choice: give at least two different tokens, the end included")
-    encoded = [speller.prompt(prompt, flag("chat", chat)) for prompt in prompts]
+    encoded = [speller.prompt(prompt, flag("chat", chat), answering=True) for prompt in prompts]
     language = prefix_tree(
         len(allowed), length, len(content) if last else None, len(prompts), "lower the length"
     )
     responses = [tuple(allowed[t] for t in row if t != PAD) for row in language.responses().tolist()]
     task = scored_task(loading.name_of(model), language, reward, responses, len(prompts))
 
-    network = loading.load_model(source, dtype, trusted) if source else model
+    network = loading.model_of(model, dtype, device, trusted)
     loading.check_model(network, [*allowed, *map(max, encoded)])
     prefixes = [each for size in range(length) for each in itertools.product(content, repeat=size)]
     chosen = loading.chosen_parameters(network, parameters)
@@ -90,7 +97,7 @@ def model_task(
     policy = needing_torch("model_policy").ModelPolicy(
         origin, paths=paths_of(language), decoder=decoder, name=task.name, rate=rate
     )
-    if source is None:
+    if network is model:
         # Its owner may go on to train it, so the work cannot wait until it is needed.
         _ = policy.factor
     return replace(task, reference=policy)
@@ -112,10 +119,10 @@ def check_size(prompts: int, tokens: int, ends: bool, length: int) -> None:
     if not most:
         raise TooLargeError(
             f"{tokens:,} tokens at length {length} give more than {MAX_DIRECTIONS:,} responses, the limit: "
-            "use fewer tokens or a shorter length"
+            f"use fewer tokens or a shorter length. {_SAMPLED}"
         )
     if prompts > most:
         raise TooLargeError(
             f"with {responses:,} responses to each, the limit is {most:,} prompt{'s' * (most > 1)}, "
-            f"and there are {prompts:,}: use fewer prompts, fewer tokens or a shorter length"
+            f"and there are {prompts:,}: use fewer prompts, fewer tokens or a shorter length. {_SAMPLED}"
         )
