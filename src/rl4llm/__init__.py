@@ -18,6 +18,7 @@ from rl4llm.estimators.resolver import estimator
 from rl4llm.exact.engine import moments
 from rl4llm.methods import train
 from rl4llm.metrics import prefix_values, true_gradient
+from rl4llm.planning import Plan, Pool, draw_pool, load_plan, load_pool, plan
 from rl4llm.tasks.catalogue import make_task
 from rl4llm.tasks.custom import custom_task
 from rl4llm.tasks.finite_state import finite_state_task
@@ -29,7 +30,9 @@ __version__ = "0.2.0"
 
 __all__ = [
     "Estimator",
+    "Plan",
     "Policy",
+    "Pool",
     "Rl4llmError",
     "Task",
     "best_of_n_logprobs",
@@ -37,12 +40,15 @@ __all__ = [
     "compare",
     "custom_task",
     "default_testbed",
+    "draw_pool",
     "eos_testbed",
     "estimator",
     "finite_state_task",
     "fixed_point",
     "grad_log_likelihood",
     "kl_penalties",
+    "load_plan",
+    "load_pool",
     "make_task",
     "metrics",
     "model_task",
@@ -50,6 +56,7 @@ __all__ = [
     "multi_turn_task",
     "optimal_logprobs",
     "optimal_policy",
+    "plan",
     "prefix_values",
     "response_logprobs",
     "separable",

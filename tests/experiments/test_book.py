@@ -12,7 +12,7 @@ import rl4llm
 from rl4llm import metrics
 from rl4llm.core.adam import Adam
 from rl4llm.experiments import all_methods, catalogue
-from rl4llm.variants.reward_model import fit_bradley_terry
+from rl4llm.variants import fit_bradley_terry
 from tests.experiments.measured import data
 from tests.offline import offline_pairs
 

@@ -14,6 +14,9 @@ from rl4llm.errors import Rl4llmError
 
 # Under the help's headings, one for each kind of user.
 COMMANDS = {
+    "Before your run": {
+        "plan": ("plan:plan", "What a run will learn, on your model, your prompts and your rewards."),
+    },
     "To learn what a baseline, a KL term or a clip does": {
         "lab": ("lab:lab", "REINFORCE on a bandit, with and without baselines."),
         "experiment": ("experiment:experiment", "Run one of the teaching experiments, or all."),

@@ -13,7 +13,7 @@ from rl4llm.experiments.common.measuring import along, expectation, tagged
 from rl4llm.experiments.common.panels import GUIDE, lines, marks, panels, shades
 from rl4llm.experiments.common.shape import Experiment
 from rl4llm.experiments.common.words import moves, pick
-from rl4llm.variants.calibration import CONFIDENCES
+from rl4llm.variants import CONFIDENCES
 
 REWARDS = {"outcome": "calibration-binary", "Brier": "calibration-brier", "outcome + Brier": "calibration"}
 STEPS, SEEDS, COLD = 600, 6, 1e-6
