@@ -93,7 +93,7 @@ VERL = [
     "rloo_vectorized", "grpo_vectorized", "optimal_token_baseline", "tir_optimal_token_baseline", "vanilla",
     "dppo_tv", "dppo_kl", "gspo", "geo_mean", "dro",
 ]  # fmt: skip
-OPENRLHF = ["reinforce", "reinforce_baseline", "group_norm", "flash_reinforce"]
+OPENRLHF = ["ppo", "reinforce", "reinforce_baseline", "group_norm", "flash_reinforce"]
 
 
 @pytest.mark.parametrize("name", dict.fromkeys([*TRL, *VERL, *OPENRLHF, *ALIASES]))

@@ -282,7 +282,8 @@ class Batch:
     def map(self, change: Callable[[Array], Array]) -> "Batch":
         """The batch with each of its arrays changed."""
         held: dict[str, Any] = {each.name: getattr(self, each.name) for each in fields(Batch)}
-        return Batch(**held | {name: change(x) for name, x in held.items() if isinstance(x, np.ndarray)})
+        held |= {name: change(each) for name, each in held.items() if isinstance(each, np.ndarray)}
+        return Batch(**held)
 
     def whole(self) -> "Batch":
         """With one leading axis, and with the groups of an `outside` that is a batch after its own."""

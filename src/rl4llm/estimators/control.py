@@ -20,7 +20,7 @@ from rl4llm.errors import UsageError, flag, number, unknown
 from rl4llm.estimators.batch import Batch, Group
 from rl4llm.estimators.edges import IMPOSSIBLE
 from rl4llm.metrics import mean_length
-from rl4llm.plumbing.spelling import call, canonical, parse_call
+from rl4llm.plumbing.spelling import call, canonical, parse_call, parse_value
 
 # A mean that is this close to a knot, in knots, is on it.
 _ON_A_KNOT = 1e-9
@@ -163,8 +163,8 @@ def control(spec: Any) -> Control | None:
         return spec
     if not isinstance(spec, str):
         return Table(spec)
-    if spec.lstrip().startswith(("[", "(")):
-        return control(f"table(values={spec})")
+    if isinstance(numbers := parse_value(spec), list | tuple):
+        return Table(tuple(numbers))
     name, options = parse_call(spec)
     if canonical(name) == "none":
         return None

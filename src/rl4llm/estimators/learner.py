@@ -56,7 +56,7 @@ class Learner:
     def load(self, state: Mapping[str, Array]) -> None:
         """Go on from a saved `state`."""
         for name, array in self.state.items():
-            if np.shape(state.get(name)) != array.shape or name not in state:
+            if name not in state or np.shape(state[name]) != array.shape:
                 raise UsageError(
                     "the saved table was learned for another group size or other options of the control: "
                     "use the same ones, or start afresh"

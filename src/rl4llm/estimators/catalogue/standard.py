@@ -181,6 +181,7 @@ ALIASES = {
     "luspo": "gspo(aggregation=token-sum)",
     "grpo-vectorized": "grpo",
     "rloo-vectorized": "rloo",
+    "ppo": "gae(aggregation=batch-mean, ratio=clip)",
     "vanilla": "dapo(ratio=dual-clip)",
     "group-norm": "dapo(ratio=clip)",
     "reinforce-baseline": "reinforce++-baseline",

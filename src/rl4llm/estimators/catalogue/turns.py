@@ -80,7 +80,7 @@ class AcrossTheBatch(Estimator):
 
     def _plain(self, **pieces: Any) -> Estimator:
         held = {each.name: getattr(self, each.name) for each in fields(self)}
-        return Estimator(**held | {"settled_batch": True} | pieces)
+        return replace(Estimator(**held), settled_batch=True, **pieces)
 
     def _contrast(self, batch: Batch) -> Contrast:
         return self.advantage.contrasts(batch)[0]
