@@ -96,7 +96,7 @@ def public_modules() -> list[Any]:
     names = sorted(
         ".".join(path.relative_to(source).with_suffix("").parts).removesuffix(".__init__")
         for path in source.rglob("*.py")
-        if re.search(r"^__all__ = ", path.read_text(encoding="utf-8"), re.M)
+        if re.search(r"^(.*, )?__all__ = ", path.read_text(encoding="utf-8"), re.M)
     )
     return [importlib.import_module(name) for name in names]
 
