@@ -50,15 +50,19 @@ def task_named(name):
     ("spec", "task"),
     [(spec, "eos") for spec in SAMPLED + PIECES]
     + [
-        (spec, task)
+        pytest.param(spec, task, marks=[pytest.mark.slow] * (spec not in ("ppo", "remax")))
         for spec in ("ppo", "simpo", "distill-off-policy", PIECES[1], *WITH_A_PASS, "remax")
         for task in list(TASKS)[1:]
     ],
 )
 def test_step_by_step(spec, task):
+    assert_the_same_steps(spec, task, "independent")
+
+
+def assert_the_same_steps(spec, task, draw):
     task, seeds = task_named(task), [3, 5]
     cohorts = [kind(task, len(seeds)) for kind in (Cohort, CompiledCohort)]
-    methods = [recipe(spec).build(Context(task, seeds, 4), {}, {}) for _ in cohorts]
+    methods = [recipe(spec).build(Context(task, seeds, 4, draw=draw), {}, {}) for _ in cohorts]
     streams = [[np.random.default_rng(seed) for seed in seeds] for _ in cohorts]
     # At the reference some gradients are rounding error alone, which Adam scales up to full steps.
     noise = np.random.default_rng(0).normal(0, 0.3, cohorts[0].params.shape)
@@ -70,6 +74,12 @@ def test_step_by_step(spec, task):
         np.testing.assert_allclose(cohorts[1].params, cohorts[0].params, rtol=0, atol=1e-8)
         cohorts[0].params = cohorts[1].params.copy()
     assert np.abs(cohorts[1].params - task.reference.params - noise).max() > 0.05
+
+
+@pytest.mark.parametrize("draw", ["stratified", "lattice"])
+@pytest.mark.parametrize(("spec", "task"), [("dapo-dynamic", "eos"), ("rloo", "chain-eos")])
+def test_dependent_draws_step_by_step(spec, task, draw):
+    assert_the_same_steps(spec, task, draw)
 
 
 @pytest.mark.parametrize("spec", [*WITH_A_PASS, "remax"])

@@ -44,7 +44,10 @@ def test_measuring_does_not_change_a_run():
         np.testing.assert_array_equal(one.params, other.params)
 
 
-@pytest.mark.parametrize("name", TASKS)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.slow] * (name not in ("reward-model", "tool"))) for name in TASKS],
+)
 def test_every_method_trains_on_every_task(name):
     task = rl4llm.make_task(
         name, **{"length": 4} if name.startswith(("chain", "steps", "eos", "two")) else {}
@@ -171,7 +174,10 @@ def test_an_interruption_hands_over_what_was_recorded():
         ("rloo", {"steps": 0}, "--steps"),
         ("rloo", {"decay": "exp"}, "unknown decay"),
         ("rloo", {"learning_rate": float("nan")}, "--learning-rate"),
-        ("dapo", {"groups_per_batch": float("inf")}, "infinite batch"),
+        ("rloo(control=[1, 2])", {}, "a group of 8 needs 8"),
+        ("rloo(control=learned)", {"top_k": 2}, "leave out --top-k or the control"),
+        ("dapo-dynamic(beta=0)", {"draw": "lattice", "expected": True}, "needs independent draws"),
+        ("rloo", {"seeds": [1, 2], "seed": 3}, "give seeds as a count"),
         ("grpo", {"expected": True}, "cannot be summed exactly"),
     ],
 )

@@ -106,7 +106,7 @@ def test_a_data_set_is_paid_for_once():
         ({"sampler_noise": -1}, UsageError, "--sampler-noise"),
         ({"task": "eos", "lag": 900}, TooLargeError, "--lag"),
         ({"groupsize": 4}, UsageError, "did you mean group_size"),
-        ({"vocab": 4}, UsageError, "make_task"),
+        ({"vocab": 4}, UsageError, "fixes its own vocab"),
     ],
 )
 def test_refusals(options, error, message):

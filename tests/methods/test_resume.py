@@ -44,6 +44,8 @@ def stopped(methods, folder, after, **options):
         ("running-mean", {"steps": 12, "expected": True, "lag": 2}),
         ("dapo-dynamic", {"budget": 500, "beta": 0}),
         ("dpo(pairs=300)", {"steps": 12}),
+        ("dapo(control=learned)", {"steps": 12, "draw": "lattice", "variance": False}),
+        ("reinforce(control=best)", {"steps": 12, "beta": 0, "variance": False}),
     ],
 )
 def test_from_python(method, options, seconds, tmp_path, monkeypatch):
@@ -80,7 +82,9 @@ def test_a_method_whose_file_was_edited_starts_again(tmp_path):
     assert_same(*(train([f"{path}:f", "rloo"], SMALL, resume=each, **options) for each in (part, None)))
 
 
-@pytest.mark.parametrize(("how", "status"), [(signal.SIGTERM, 143), (signal.SIGKILL, -9)])
+@pytest.mark.parametrize(
+    ("how", "status"), [(signal.SIGTERM, 143), pytest.param(signal.SIGKILL, -9, marks=pytest.mark.slow)]
+)
 def test_after_a_signal(cli, how, status, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("f.py").write_text(

@@ -52,6 +52,7 @@ def precisely(task, policy, beta):
     }
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(
     method=st.sampled_from(["exact", "rloo", "value-baseline", "distill-off-policy"]),
@@ -81,6 +82,11 @@ def test_each_figure_has_three_true_digits_or_is_zero_below_rounding(method, bet
             assert found == pytest.approx(value, rel=1e-3, abs=0 if found else tiny), (name, step)
 
 
+def test_a_nearly_certain_policys_figures_have_three_true_digits():
+    check = test_each_figure_has_three_true_digits_or_is_zero_below_rounding.hypothesis.inner_test
+    check(method="value-baseline", beta=1e-9, offset=0, rate=3, seed=0)
+
+
 def test_rewards_that_cancel_give_zero():
     task = rl4llm.make_task(vocab=3, length=2, targets=[1])
     task = task.shifted(-rl4llm.metrics.expected_reward(task)[0] * 7, 7)
@@ -90,5 +96,6 @@ def test_rewards_that_cancel_give_zero():
 def test_a_sampled_variance_whose_draws_all_agree_does_not_pass_for_exact():
     task = rl4llm.make_task(vocab=2, length=2, targets=[1])
     training = train("dpo(online=true)", task, steps=60, seeds=1, records=[59], learning_rate=30, beta=1e-3)
-    assert (training[0].final("variance"), np.isnan(training[0].final("variance_stderr"))) == (0, True)
+    assert (training[0].final("variance"), training[0].final("variance_stderr")) == (0, None)
+    assert training.rows()[-1]["variance_stderr"] is training.to_dict()["rows"][-1]["variance_stderr"] is None
     assert "0±?" in str(training)

@@ -35,6 +35,7 @@ def test_the_same_run_as_its_twin(name, how):
     np.testing.assert_allclose(loss.params, twin.params, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_an_advantage_is_an_axis_of_a_sweep(tmp_path):
     (tmp_path / "mine.py").write_text(
         "def loss(logprobs, mask, advantages, scale=1.0):\n"

@@ -10,23 +10,25 @@ from rl4llm.core.policy import Policies
 from rl4llm.core.sampler import Sampler
 from rl4llm.estimators.catalogue import CATALOGUE
 from rl4llm.exact.engine import moments
-from rl4llm.methods.behaviour import Behaviour
 from rl4llm.methods.catalogue import METHODS
+from rl4llm.methods.cohort import Behaviour
 from rl4llm.methods.compiled import CompiledCohort
 from rl4llm.methods.lookup import recipe
 from rl4llm.methods.method import Context
-from rl4llm.methods.recorder import sampled_variance
+from rl4llm.methods.variance import sampled_variance
 
 SIZE, SEEDS, ROUNDS = 4, 200, 12
 SMALL = {"vocab": 3, "length": 3, "targets": [0, 1]}
+SLOW = pytest.mark.slow
+QUICK = ("rloo", "dapo", "gae", "remax", "reinforce++", "other-prompts", "james-stein", "vl-norm")
 
 
 class Still:
     """Many seeds of one method, all at one policy away from the reference."""
 
-    def __init__(self, spec, task, **pieces):
+    def __init__(self, spec, task, draw="independent", **pieces):
         self.task = task
-        self.method = recipe(spec).build(Context(task, range(SEEDS), SIZE), {}, pieces)
+        self.method = recipe(spec).build(Context(task, range(SEEDS), SIZE, draw=draw), {}, pieces)
         self.cohort = CompiledCohort(task, SEEDS)
         self.cohort.params += np.random.default_rng(1).normal(0, 0.5, task.reference.params.shape)
         self.policy = task.reference.with_params(self.cohort.params[0])
@@ -44,12 +46,12 @@ class Still:
         return [self.collect() for _ in range(ROUNDS)]
 
 
-def assert_mean(gradients, exact):
+def assert_mean(gradients, exact, slack=1):
     """Along the exact mean, and over all directions together, the error is within what noise explains."""
     errors = (gradients - exact).reshape(len(gradients), -1)
     along = errors @ exact.ravel()
-    assert abs(along.mean()) <= 4 * along.std() / np.sqrt(len(errors))
-    assert (errors.mean(0) ** 2).sum() <= 5 * errors.var(0).sum() / len(errors)
+    assert abs(along.mean()) <= 4 * slack * along.std() / np.sqrt(len(errors))
+    assert (errors.mean(0) ** 2).sum() <= 5 * slack * errors.var(0).sum() / len(errors)
     assert (exact**2).sum() > 20 * errors.var(0).sum() / len(errors), "too noisy to show anything"
 
 
@@ -69,7 +71,7 @@ def uses_the_group(rewards, lengths):
 @pytest.mark.parametrize(
     ("spec", "pieces"),
     [
-        *((name, {"beta": 0}) for name in CATALOGUE),
+        *(pytest.param(name, {"beta": 0}, marks=[SLOW] * (name not in QUICK)) for name in CATALOGUE),
         *(("rloo", {"kl": kl}) for kl in ("k1-reward", "k2-loss", "k3-sequence-loss", "full-loss")),
         ("grpo", {"kl": "k3-loss", "entropy_bonus": 0.2}),
         ("gae(noise=0.3, lam=0.5)", {"kl": "k1-reward"}),
@@ -81,8 +83,16 @@ def uses_the_group(rewards, lengths):
 )
 def test_an_estimators_update_has_the_engines_mean_and_variance(spec, pieces):
     still = Still(spec, make_task("eos", **SMALL | {"length": 2 if spec is uses_tokens else 3}), **pieces)
-    exact = moments(still.task, still.method.estimator, group_size=SIZE, at=still.policy, route="exact")
-    gradients = still.gradients()
+    gradients, estimator = still.gradients(), still.method.estimator
+    if estimator.sees_groups:
+        # A batch of 32 whole groups has no exact route. The engine draws its own.
+        drawn = moments(
+            still.task, estimator.in_drawn_batch(), group_size=SIZE, at=still.policy, samples=8000
+        )
+        assert_mean(gradients, drawn.mean, slack=1.3)
+        np.testing.assert_allclose(gradients.var(0).sum((1, 2)), drawn.variance, rtol=0.12)
+        return
+    exact = moments(still.task, estimator, group_size=SIZE, at=still.policy, route="exact")
     assert_mean(gradients, exact.mean)
     assert_variance(gradients, exact.mean, exact.variance)
 
@@ -104,7 +114,13 @@ OTHERS = [
 
 
 @pytest.mark.parametrize("spec", OTHERS)
-@pytest.mark.parametrize("task", ["eos", "steps-dense", "loglinear-shared", "guess", "tool"])
+@pytest.mark.parametrize(
+    "task",
+    [
+        "eos",
+        *(pytest.param(name, marks=SLOW) for name in ("steps-dense", "loglinear-shared", "guess", "tool")),
+    ],
+)
 def test_a_methods_update_has_its_expected_mean_and_variance(spec, task):
     still = Still(spec, make_task(task, **{"length": 2} if task in ("guess", "tool") else SMALL))
     if critic := getattr(still.method, "critic", None):

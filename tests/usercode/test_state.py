@@ -61,6 +61,7 @@ KEEPERS = {
     "    def forward(self, x):\n        self.t += x\n        (self.w * x).square().sum().backward()\n"
     "        self.opt.step()\n        return float(self.t + self.w.detach().sum() + torch.rand(()))\nf = B()",
 }
+RANDOM = ("made later", "own generator", "global generators", "torch module")
 
 
 @pytest.fixture
@@ -99,7 +100,12 @@ def test_each_seed_has_its_own_state_which_a_file_can_hold(load, kind):
 
     copies = Copies([f], [0, 1])
     assert steps(copies, f, 2) == whole[:2]
-    assert steps(copies, f, 2, keep=False) == [whole[2]] * 2
+    measured = steps(copies, f, 2, measuring=0)
+    assert measured[0] == measured[1]
+    if kind in RANDOM:
+        assert measured[0] not in (whole[2], *steps(copies, f, 1, measuring=1))
+    else:
+        assert measured[0] == whole[2]
     assert not copies.start.changed
     saved = through_a_file(encoded(copies.start, copies.each))
     assert steps(copies, f, 3) == whole[2:]
@@ -118,16 +124,24 @@ def test_a_copy_computes_what_the_function_alone_would(load, kind):
     assert [each[0] for each in steps(Copies([f], [0]), f, 4)] == [f(1.0) for _ in range(4)]
 
 
-def test_a_function_with_no_state_is_called_once_for_all_seeds(load):
+def test_a_function_with_no_state_gets_no_copies(load):
     f = load(
         "import logging, re, numpy as np\nT, L = np.ones(3), logging.getLogger()\n"
         "f = lambda x: L.debug('') or T[0]"
     )
     copies = Copies([f], [0, 1, 2])
-    assert steps(copies, f, 2) == [[1.0], [1.0]]
+    assert steps(copies, f, 2) == [[1.0] * 3] * 2
     assert copies.each is None
-    assert copies.run(lambda index: is_tended()) == [True]
+    assert Copies([load("import numpy\nf = lambda x: numpy.mean(x)")], [0, 1]).run(
+        lambda i: (i, is_tended())
+    ) == [(None, True)]
     assert not is_tended()
+
+
+def test_state_that_ends_as_it_began_is_still_not_shared(load):
+    f = load("last = 0\ndef f(x):\n    global last\n    before, last = last, x\n    return before")
+    assert Copies([f], [0, 1]).run(lambda i: f(7), None) == [0, 0]
+    assert Copies([f], [0, 1]).run(lambda i: [f(7), f(0)] if i is None else f([7, 0][i])) == [0, 0]
 
 
 def test_trial_calls_leave_no_trace(load):

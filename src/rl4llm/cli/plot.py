@@ -1,87 +1,22 @@
 """`rl4llm plot`."""
 
-import json
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
 from cyclopts import Parameter
-from matplotlib.figure import Figure
 
-from rl4llm.cli.options import Json, announce
+from rl4llm.cli.options import Json
+from rl4llm.cli.output import Out, deliver
 from rl4llm.diagnose import diagnose
-from rl4llm.diagnose.report import words
-from rl4llm.diagnose.report.figure import rewards_figure, run_figure
-from rl4llm.diagnose.report.results import RunDiagnosis
 from rl4llm.errors import UsageError
 from rl4llm.files.runs import find_run, load_training
-from rl4llm.methods.report import training_figure, training_heading, training_json
-from rl4llm.plumbing.disk import names_a_figure, output_place
-from rl4llm.probe.figure import probe_figure
-from rl4llm.probe.log import LOG_NAME, read_probe_log
-from rl4llm.probe.summary import describe, pool
-from rl4llm.report.data import to_json
-from rl4llm.report.style import save
-from rl4llm.report.terminal import figure, printable, say
-
-
-@dataclass(frozen=True)
-class RunPlot:
-    """A figure, what it shows in words, and the figures drawn."""
-
-    figure: Figure
-    summary: list[str]
-    data: dict[str, Any]
-
-
-def plot_logs(runs: tuple[RunDiagnosis, ...]) -> RunPlot:
-    """A trainer's own files. A file that holds several runs gets their rewards."""
-    summary, data = [], []
-    for run in runs:
-        summary += [f"{run.path}: {words.source(run)}", words.verdict(run)]
-        summary += [f"{each.id}, {words.steps(each)}: {each.evidence}" for each in run.findings]
-        summary += run.notes
-        data.append(run.to_dict() | {"curves": {name: asdict(curve) for name, curve in run.curves.items()}})
-    together = sum(bool(run.reward) for run in runs) > 1
-    drawing = rewards_figure(runs) if together else run_figure(runs[0])
-    return RunPlot(drawing, summary, {"kind": "log", "runs": data})
-
-
-def plot_probe(path: Path) -> RunPlot:
-    """The probe's log, as far as it goes."""
-    log = read_probe_log(path)
-    if not log.progress and not log.measurements:
-        cause = "wait for the run's first step"
-        if log.notices:
-            cause = f"the probe said {log.notices[0]!r}"
-        elif log.damaged_lines:
-            cause = "its lines are cut off or are not the probe's"
-        raise UsageError(f"{path} holds no finished step, so there is nothing to draw: {cause}")
-    pooled = pool(log.measurements)
-    data = {"kind": "probe", **asdict(log), "pooled": pooled and asdict(pooled)}
-    data["measurements"] = [asdict(m) | {"groups_needed": m.groups_needed} for m in log.measurements]
-    return RunPlot(probe_figure(log), describe(log), data)
-
-
-def plot_training(path: Path) -> RunPlot:
-    """A run that `rl4llm train` saved."""
-    training = load_training(path)
-    summary = [f"{path.name}: {training_heading(training)}."]
-    for run in training.runs:
-        first = figure(run.band("reward")[1][0])
-        last = figure(run.final("reward"), run.stderr("reward") or None)
-        summary.append(
-            f"{run.method}: reward {first} at step {run.steps[0]}, {last} at step {run.steps[-1]}."
-        )
-    if not training.complete:
-        summary.append("Training was cut short, and is drawn as far as it went.")
-    if sampled := [run.method for run in training.runs if "variance_stderr" in run.curves]:
-        summary.append(f"The gradient variance of {', '.join(sampled)} is sampled; --json has its errors.")
-    if missing := [run.method for run in training.runs if "variance" not in run.curves]:
-        summary.append(f"No gradient variance was recorded for {', '.join(missing)}.")
-    data = {"kind": "train", **json.loads(training_json(training))}
-    return RunPlot(training_figure(training, ("reward", "variance", "entropy")), summary, data)
-
+from rl4llm.methods.report import training_chart, training_heading
+from rl4llm.probe.log import LOG_NAME
+from rl4llm.probe.summary import summarise
+from rl4llm.report.document import Chart, Document, Paragraph, figure
+from rl4llm.report.result import FIGURES, Result, destination, names_a_file
 
 FIGURE_NAME = "plot.png"
 
@@ -90,44 +25,98 @@ def plot(
     run_dir: Annotated[str, Parameter(allow_leading_hyphen=True)],
     /,
     *,
-    out: Path | None = None,
+    column: Annotated[list[str] | None, Parameter(json_list=False)] = None,
+    out: Out = None,
     json: Json = False,
 ) -> None:
     """Draw the reward, gradient variance, entropy and other curves of a saved run.
 
+    The figure is plot.png in the run's folder, unless --out names another folder or a file.
+
     Args:
         run_dir: The folder of `rl4llm train --out`, or any folder or file that `rl4llm diagnose` reads.
-        out: A folder for plot.png, or a .png, .svg or .pdf file. The default is the run's folder.
+        column: reward=NAME says which column of a table is the reward, as for `diagnose`. May be repeated.
     """
     source = Path(run_dir).expanduser()
-    drawn = _draw(source, run_dir)
-    place = output_place(
-        out or (source if source.is_dir() else source.parent if source.is_file() else Path())
-    )
-    path = save(drawn.figure, place if names_a_figure(place) else place / FIGURE_NAME)
-    if json:
-        print(to_json(figure=str(path), **drawn.data))
-    else:
-        for line in drawn.summary:
-            say(printable(line))
-    announce([path])
+    result, shown, data = _read(source, run_dir, column or [])
+    place = destination(out or (source if source.is_dir() else source.parent if source.is_file() else Path()))
+    path = place if names_a_file(place) else place / FIGURE_NAME
+    drawn = str(path) if path.suffix.lower() in FIGURES else None
+    deliver(Plot(result, shown, {"figure": drawn, **data}), json=json, out=path)
 
 
-def _draw(source: Path, given: str) -> RunPlot:
+@dataclass(frozen=True, repr=False)
+class Plot(Result):
+    """A run's curves, and a few sentences on them.
+
+    Attributes:
+        source: the run. Its rows are the CSV's.
+        shown: the sentences and the figure.
+        data: the JSON: `figure`, the path that was drawn; `kind`, which is "train", "probe" or "log"; and the
+            keys of that kind of run.
+    """
+
+    stem = "plot"
+
+    source: Result
+    shown: Document
+    data: Mapping[str, Any]
+
+    def document(self) -> Document:
+        return self.shown
+
+    def to_dict(self) -> dict[str, Any]:
+        return dict(self.data)
+
+    def records(self) -> Iterable[Mapping[str, Any]]:
+        return self.source.records()
+
+
+def _read(source: Path, given: str, columns: Sequence[str]) -> tuple[Result, Document, dict[str, Any]]:
     log = source if source.name == LOG_NAME else source / LOG_NAME
     saved = find_run(source) if source.exists() else None
     if saved and log.exists():
         raise UsageError(f"{source} holds two kinds of run: give {log} or {saved}")
     if saved:
-        return plot_training(saved)
+        return _of_training(saved)
     if log.exists():
         try:
-            return plot_probe(log)
+            return _of_probe(log)
         except UsageError as no_steps:
             # The probe may have measured nothing in a run that has other files.
             try:
-                return plot_logs(diagnose(given, estimators=()).runs)
+                return _of_logs(given, columns)
             except UsageError:
                 raise no_steps from None
-    runs = diagnose(given, estimators=()).runs
-    return plot_probe(source) if source.is_file() and runs[0].formats == ("probe",) else plot_logs(runs)
+    return _of_logs(given, columns)
+
+
+def _of_probe(path: Path) -> tuple[Result, Document, dict[str, Any]]:
+    summary = summarise(path)
+    return summary, summary.document(), summary.to_dict()
+
+
+def _of_logs(given: str, columns: Sequence[str]) -> tuple[Result, Document, dict[str, Any]]:
+    found = diagnose(given, estimators=(), columns=columns)
+    if Path(given).expanduser().is_file() and found.runs[0].formats == ("probe",):
+        return _of_probe(Path(given).expanduser())
+    title, *lines = found.headlines()
+    blocks = [*map(Paragraph, lines), Chart(found.overview, "The run's curves by step")]
+    return found, Document(title, blocks), {"kind": "log", "runs": found.with_curves()}
+
+
+def _of_training(path: Path) -> tuple[Result, Document, dict[str, Any]]:
+    training, lines = load_training(path), []
+    for run in training.runs:
+        first = figure(run.band("reward")[1][0])
+        last = figure(run.final("reward"), run.stderr("reward") or None)
+        lines.append(f"{run.method}: reward {first} at step {run.steps[0]}, {last} at step {run.steps[-1]}.")
+    if not training.complete:
+        lines.append("Training was cut short, and is drawn as far as it went.")
+    if sampled := [run.method for run in training.runs if "variance_stderr" in run.curves]:
+        lines.append(f"The gradient variance of {', '.join(sampled)} is sampled; --json has its errors.")
+    if missing := [run.method for run in training.runs if "variance" not in run.curves]:
+        lines.append(f"No gradient variance was recorded for {', '.join(missing)}.")
+    blocks = [*map(Paragraph, lines), training_chart(training, ("reward", "variance", "entropy"))]
+    shown = Document(f"{path.name}: {training_heading(training)}", blocks)
+    return training, shown, {"kind": "train", **training.to_dict()}

@@ -6,25 +6,15 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from rl4llm.cli.options import (
-    GROUPS,
-    OUTPUT,
-    Drawn,
-    Json,
-    announce,
-    keywords,
-    users_output_aside,
-    with_options,
-)
-from rl4llm.errors import Rl4llmError, UsageError, whole
-from rl4llm.files.runs import find_run, load_training, save_over, save_training
-from rl4llm.methods import Training
+from rl4llm.cli.options import GROUPS, OUTPUT, Json, announce, users_output_aside, with_options
+from rl4llm.cli.output import Out, deliver
+from rl4llm.errors import Rl4llmError, UsageError
+from rl4llm.files.runs import find_run, load_training
+from rl4llm.methods import Training, archive
 from rl4llm.methods import train as train_methods
-from rl4llm.methods.loop import MAX_SEEDS
-from rl4llm.methods.report import training_json, training_summary, write_training_report
 from rl4llm.options import TRAINING
-from rl4llm.plumbing.disk import names_a_figure, output_place
 from rl4llm.plumbing.progress import working
+from rl4llm.report.result import destination, names_a_file
 
 _TRAINING = Parameter(group=GROUPS[TRAINING])
 _OUTPUT = Parameter(group=OUTPUT)
@@ -38,13 +28,14 @@ def train(
     per_prompt: Annotated[bool, _OUTPUT, _SWITCH] = False,
     keep_policies: Annotated[bool, _OUTPUT, _SWITCH] = False,
     json: Json = False,
-    out: Drawn = None,
+    out: Out = None,
     resume: Annotated[bool, _OUTPUT, _SWITCH] = False,
     **flags: Any,
 ) -> None:
     """Train from the reference policy, with exact figures along the way.
 
     Estimators get the KL term k1-reward with beta 0.5 unless told otherwise; --kl none leaves it out.
+    --out DIR saves the run every few seconds, as run.npz; a later run there becomes run-2.npz.
 
     Args:
         methods: Methods or estimators from `rl4llm list`, such as "dpo(online=true)", or file.py:function.
@@ -53,24 +44,22 @@ def train(
         keep_policies: Save the policy at every record, not only the last.
         resume: Go on with the unfinished run in --out. Repeat its command, and the result is the same.
     """
-    count = whole("--seeds", seeds, 1, MAX_SEEDS)
-    place = out and output_place(out)
-    if resume and (place is None or names_a_figure(place)):
+    place = out and destination(out)
+    if resume and (place is None or names_a_file(place)):
         raise UsageError("--resume goes on with the run in a folder: add the --out DIR that it was given")
-    keeper = _Keeper(place, resume) if place and not names_a_figure(place) else None
+    keeper = _Keeper(place, resume) if place and not names_a_file(place) else None
     partial: list[Training] = []
     try:
         with users_output_aside(), working("train"):
-            options = keywords(flags)
-            first = options.pop("seed", 0)
             training = train_methods(
                 methods,
-                seeds=range(first, first + count),
+                seeds=seeds,
                 keep_policies=keep_policies,
                 rescue=partial.append,
                 save=keeper.try_to_save if keeper else None,
                 resume=keeper.found if keeper else None,
-                **options,
+                say=lambda message: print(message, file=sys.stderr),
+                **flags,
             )
     finally:
         if partial:
@@ -90,8 +79,8 @@ class _Keeper:
 
     def save(self, training: Training) -> Path:
         if self.path and self.request == training.request:
-            return save_over(training, self.path)
-        self.path, self.request = save_training(training, self.folder), training.request
+            return archive.write_over(training, self.path)
+        self.path, self.request = archive.write_new(training, self.folder), training.request
         return self.path
 
     def try_to_save(self, training: Training) -> None:
@@ -111,10 +100,7 @@ def _report(
         # The run is saved first: a second Ctrl-C then costs only what can be drawn again.
         saved = keeper.save(training) if keeper else None
     finally:
-        print(training_json(training)) if json else training_summary(training, per_prompt=per_prompt).show()
+        shown = None if json else training.document(per_prompt)
+        deliver(training, json=json, out=None if keeper else place, shown=shown)
     if saved:
-        announce([saved, *write_training_report(training, saved)])
-    elif place:
-        from rl4llm.report.style import save
-
-        announce([save(training.figure(), place)])
+        announce([saved, *training.write_beside(saved)])

@@ -1,12 +1,14 @@
-"""Saved training runs: `run.npz`, plain arrays beside one JSON description, and never a pickle."""
+"""Saved training runs: finding them, reading them, and taking a policy from one.
 
-import itertools
+A run is one file, `run.npz`, of plain arrays and one JSON description. It never holds a pickle.
+"""
+
 import json
+import math
 import re
 import zipfile
 import zlib
 from collections.abc import Mapping
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -17,27 +19,13 @@ from rl4llm.core.policy import Policy
 from rl4llm.core.sampler import Sampler
 from rl4llm.core.task import Task
 from rl4llm.errors import Rl4llmError, UsageError
+from rl4llm.methods import archive
 from rl4llm.methods.results import FIGURES, Run, Training, signature_of
 from rl4llm.networks.transformer import Transformer
-from rl4llm.plumbing.disk import output_folder, replacing
+from rl4llm.plumbing.disk import output_folder
 
 __all__ = ["load_training", "save_training"]
 
-FORMAT = 2
-_NAME = re.compile(r"run(?:-(\d+))?\.npz")
-_TRAINING_FIELDS = {
-    "task": str, "signature": list, "steps": int, "group_size": int, "learning_rate": float, "decay": str,
-    "expected": bool, "complete": bool,
-}  # fmt: skip
-_RUN_FIELDS = {
-    "method": str, "kl": (str, type(None)), "beta": float, "epochs": int, "responses": int, "sampled": bool,
-    "seeds": list,
-}  # fmt: skip
-# Format 2 adds these, the curve `rollouts`, and the state of an unfinished run.
-_TRAINING_FIELDS_2 = {"budget": (int, type(None)), "lag": int, "request": str}
-_RUN_FIELDS_2 = {"old": (str, type(None)), "origin": str}
-_SAMPLER_FIELDS = {"temperature": float, "top_k": (int, type(None)), "noise": float, "seed": int}
-_POLICY, _TRANSFORMER = ("params", "rows", "base"), ("paths", "inputs", "vocab", "seed", "fit_kl")
 _ALWAYS = {"reward", "entropy", "kl_to_ref", "length"}
 _DAMAGE = (
     ValueError,
@@ -52,61 +40,16 @@ _DAMAGE = (
 
 
 def save_training(training: Training, folder: str | Path) -> Path:
-    """Write `run.npz` in the folder or, if that name is taken, `run-2.npz`, `run-3.npz` and so on."""
-    path = _claim(output_folder(folder))
-    try:
-        return save_over(training, path)
-    except BaseException:
-        path.unlink(missing_ok=True)
-        raise
+    """Store a run, so that `load_training`, `compare --at` and `plot` can read it.
 
+    Args:
+        training: what `train` returned.
+        folder: made if need be. An earlier run there is never replaced.
 
-def save_over(training: Training, path: Path) -> Path:
-    """Replace a saved run by a later state of it, all at once or not at all."""
-    description = {
-        "format": FORMAT,
-        **{name: getattr(training, name) for name in _TRAINING_FIELDS | _TRAINING_FIELDS_2},
-        "sampler": asdict(training.sampler),
-        "runs": [
-            {name: getattr(run, name) for name in _RUN_FIELDS | _RUN_FIELDS_2}
-            | {"finished": run.state is None}
-            for run in training.runs
-        ],
-    }
-    first = training.runs[0]
-    arrays: dict[str, Any] = {
-        "description": np.array(json.dumps(description)),
-        "prompt_weights": first.prompt_weights,
-        **{f"reference.{name}": getattr(first.reference, name, None) for name in _POLICY + _TRANSFORMER},
-    }
-    for index, run in enumerate(training.runs):
-        own = {"steps": run.steps, "params": run.params, **run.curves}
-        own |= {f"state.{name}": array for name, array in (run.state or {}).items()}
-        arrays |= {f"{index}.{name}": array for name, array in own.items()}
-    with replacing(path) as temporary:
-        np.savez_compressed(temporary, **{key: a for key, a in arrays.items() if a is not None})
-    return path
-
-
-def _claim(folder: Path) -> Path:
-    """Create an empty file under the next name that no file uses, so that two writers cannot share it."""
-    for number in itertools.count(max(_numbered(folder), default=0) + 1):
-        path = folder / ("run.npz" if number == 1 else f"run-{number}.npz")
-        if any(folder.glob(f"{path.stem}.*")):
-            continue
-        try:
-            path.touch(exist_ok=False)
-        except FileExistsError:
-            continue
-        except OSError as error:
-            raise UsageError(f"cannot write {path}: {error.strerror}") from error
-        break
-    return path
-
-
-def _numbered(folder: Path) -> dict[int, Path]:
-    matches = ((_NAME.fullmatch(path.name), path) for path in folder.glob("run*.npz"))
-    return {int(match[1] or 1): path for match, path in matches if match}
+    Returns:
+        The new file: `run.npz` or, if that name is taken, `run-2.npz`, `run-3.npz` and so on.
+    """
+    return archive.write_new(training, output_folder(folder))
 
 
 def find_run(path: str | Path) -> Path | None:
@@ -115,14 +58,23 @@ def find_run(path: str | Path) -> Path | None:
     if path.is_dir():
         # An empty file is a name that was claimed by a writer which was then killed.
         runs = {
-            number: file for number, file in _numbered(path).items() if file.is_file() and file.stat().st_size
+            number: file
+            for number, file in archive.numbered(path).items()
+            if file.is_file() and file.stat().st_size
         }
         return runs[max(runs)] if runs else None
     return path if path.suffix == ".npz" and path.is_file() else None
 
 
 def load_training(path: str | Path) -> Training:
-    """A saved run, from its file or from a folder's newest."""
+    """A run that `rl4llm train --out` or `save_training` stored, in any release.
+
+    Args:
+        path: its file, or a folder, which stands for its newest run.
+
+    Returns:
+        The `Training`, as `train` returned it.
+    """
     if (file := find_run(path)) is None:
         raise UsageError(
             f"there is no saved run at {path}: give the folder or run.npz of `rl4llm train --out`"
@@ -140,17 +92,19 @@ def load_training(path: str | Path) -> Training:
 
 def _training(arrays: Mapping[str, Array], file: Path) -> Training:
     description = json.loads(arrays["description"].item())
-    if description["format"] not in (1, FORMAT):
+    if description["format"] not in (1, archive.FORMAT):
         raise UsageError(
-            f"{file} has format {description['format']!r}, and this version reads up to format {FORMAT}: "
-            "upgrade rl4llm"
+            f"{file} has format {description['format']!r}, and this version reads up to format "
+            f"{archive.FORMAT}: upgrade rl4llm"
         )
     reference, shape = _reference(arrays)
-    fields = _typed(description, _TRAINING_FIELDS)
+    fields = _typed(
+        description, archive.TRAINING_FIELDS | _present(archive.OPTIONAL_TRAINING_FIELDS, description)
+    )
     runs = tuple(_run(arrays, index, own, reference) for index, own in enumerate(description["runs"]))
     if description["format"] > 1:
-        fields |= _typed(description, _TRAINING_FIELDS_2)
-        fields["sampler"] = Sampler(**_typed(description["sampler"], _SAMPLER_FIELDS))
+        fields |= _typed(description, archive.TRAINING_FIELDS_2)
+        fields["sampler"] = Sampler(**_typed(description["sampler"], archive.SAMPLER_FIELDS))
         if not isinstance(json.loads(fields["request"]), dict):
             raise TypeError("a request that is no mapping")
     if not runs or shape != tuple(fields["signature"][:3]):
@@ -165,11 +119,15 @@ def _reference(arrays: Mapping[str, Array]) -> tuple[Policy, tuple[int, ...]]:
     if "reference.inputs" not in arrays:
         table = Policy(params, arrays.get("reference.rows"), arrays.get("reference.base"))
         return table, table.logits.shape
-    paths, inputs, vocab, seed, fit_kl = (arrays[f"reference.{name}"] for name in _TRANSFORMER)
+    paths, inputs, vocab, seed, fit_kl = (arrays[f"reference.{name}"] for name in archive.TRANSFORMER)
     network = Transformer(
         params, paths=paths, inputs=inputs, vocab=int(vocab), seed=int(seed), fit_kl=float(fit_kl)
     )
     return network, (*inputs.shape[:2], network.vocab)
+
+
+def _present(kinds: Mapping[str, Any], description: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: kind for name, kind in kinds.items() if name in description}
 
 
 def _typed(description: Mapping[str, Any], kinds: Mapping[str, Any]) -> dict[str, Any]:
@@ -179,7 +137,12 @@ def _typed(description: Mapping[str, Any], kinds: Mapping[str, Any]) -> dict[str
 
 
 def _run(arrays: Mapping[str, Array], index: int, description: Mapping[str, Any], reference: Policy) -> Run:
-    fields = _typed(description, _RUN_FIELDS | (_RUN_FIELDS_2 if "origin" in description else {}))
+    fields = _typed(
+        description, archive.RUN_FIELDS | (archive.RUN_FIELDS_2 if "origin" in description else {})
+    )
+    fields |= _typed(description, _present(archive.OPTIONAL_RUN_FIELDS, description))
+    if isinstance(batch := fields.get("groups_per_batch"), str):
+        fields["groups_per_batch"] = {"inf": math.inf}[batch]
     if not description.get("finished", True):
         own = f"{index}.state."
         fields["state"] = {name.removeprefix(own): arrays[name] for name in arrays if name.startswith(own)}
@@ -203,6 +166,7 @@ def _run(arrays: Mapping[str, Array], index: int, description: Mapping[str, Any]
         prompt_weights=weights,
         reference=reference,
         params=params,
+        control=arrays.get(f"{index}.control"),
     )
 
 

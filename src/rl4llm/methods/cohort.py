@@ -1,5 +1,9 @@
-"""One policy per seed, trained in lock step. This is the NumPy version; `compiled` has its twin."""
+"""One policy per seed, trained in lock step, and the policies that write their responses.
 
+This is the NumPy version; `compiled` has its twin.
+"""
+
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -9,6 +13,7 @@ from rl4llm.core.adam import Adam
 from rl4llm.core.arrays import Array
 from rl4llm.core.policy import Policies, Policy
 from rl4llm.core.rollouts import Rollouts, grad_log_likelihood, sample
+from rl4llm.core.sampler import Sampler
 from rl4llm.core.task import Task
 from rl4llm.estimators.estimator import Estimator
 
@@ -102,14 +107,16 @@ class Cohort:
         streams: Streams,
         source: Policy | None = None,
         among: Array | None = None,
+        draw: str = "independent",
     ) -> Rollouts:
         """Responses of shape (seed, prompt, *shape), from `source` or else from each seed's sampler.
 
-        `among` gives the places of the seeds that draw; by default all do.
+        `among` gives the places of the seeds that draw; by default all do. `draw` says how the responses
+        along the last axis depend on each other.
         """
         policies = self._each(source or self.sampler)
         prompts, seeds = self.prompts(shape), range(len(self)) if among is None else among
-        return stacked([sample(self.task, policies[seed], prompts, streams[seed]) for seed in seeds])
+        return stacked([sample(self.task, policies[seed], prompts, streams[seed], draw) for seed in seeds])
 
     def logprobs(self, rollouts: Rollouts, source: Source | None = None) -> Array:
         """Of each token under `source` or else its seed's policy, and 0 on padding.
@@ -147,3 +154,41 @@ class NetworkCohort(Cohort):
         if self._made is None or self._made[0] != self.updates:
             self._made = self.updates, super().policies()
         return list(self._made[1])
+
+
+class Behaviour:
+    """Step t's responses come from sampler(π at step t − lag), or from sampler(reference) before step `lag`.
+
+    The *old* policy, which a ratio rule compares with the current one, is that lagged policy. If `decoupled`,
+    it is the policy at the start of the step, so that a correction between old and sampler answers for the
+    lag too.
+    """
+
+    def __init__(self, lag: int, sampler: Sampler, decoupled: bool) -> None:
+        self.sampler, self.decoupled = sampler, decoupled
+        self.history: deque[Array] = deque(maxlen=lag + 1)
+        self.lag = lag
+
+    @property
+    def on_policy(self) -> bool:
+        return not self.lag and self.sampler.faithful
+
+    def follow(self, cohort: Cohort) -> None:
+        """Take note of the cohort's policies, and tell it who writes its next responses."""
+        if not self.on_policy:
+            self.history.append(cohort.params.copy())
+            self._direct(cohort)
+
+    def _direct(self, cohort: Cohort) -> None:
+        lagged = tuple(map(cohort.task.reference.with_params, self.history[0]))
+        cohort.old = lagged if self.lag and not self.decoupled else None
+        cohort.sampler = lagged if self.sampler.faithful else tuple(map(self.sampler, lagged))
+
+    def state(self) -> dict[str, Array]:
+        return {} if self.on_policy else {"history": np.stack(list(self.history))}
+
+    def restore(self, state: dict[str, Array], cohort: Cohort) -> None:
+        if not self.on_policy:
+            self.history.clear()
+            self.history.extend(state["history"])
+            self._direct(cohort)

@@ -15,6 +15,7 @@ import numpy as np
 
 from rl4llm.core import adam
 from rl4llm.core.arrays import LOG_ZERO, Array
+from rl4llm.core.draws import GRAIN, points
 from rl4llm.core.kernels import Tokens, compiled, tokens_of
 from rl4llm.core.policy import Policy
 from rl4llm.core.rollouts import Rollouts
@@ -144,6 +145,7 @@ class CompiledCohort(Cohort):
         streams: Streams,
         source: Policy | None = None,
         among: Array | None = None,
+        draw: str = "independent",
     ) -> Rollouts:
         task, language = self.task, self.task.language
         among = np.arange(len(self)) if among is None else among
@@ -152,11 +154,13 @@ class CompiledCohort(Cohort):
         draws = uniforms(streams, (task.n_prompts, math.prod(shape), language.length))
         edges, mask = np.zeros(draws.shape, dtype=np.intp), np.zeros(draws.shape, dtype=bool)
         nodes = np.zeros(draws.shape[:-1], dtype=np.intp)
-        replies = None
+        replies = starts = None
+        if draw != "independent":
+            starts = np.stack([points(draw, lead[1:], stream) for stream in streams]).reshape(nodes.shape)
         if language.chances is not None:
             replies = Replies(language.thresholds, uniforms(streams, draws.shape[1:]), np.zeros_like(edges))
         tables = self._of(source or self.sampler)
-        _walk(tables, among, language.successors, draws, edges, mask, nodes, replies)
+        _walk(tables, among, language.successors, draws, edges, mask, nodes, replies, starts)
         prompts, outcomes = _blank(lead)
         endings = nodes.reshape(lead) - language.n_states
         if task.chances is not None:
@@ -250,6 +254,14 @@ def _fill(tables: Tables) -> None:
 
 
 @compiled
+def _pick(point: float, probs: Array, fresh: float) -> tuple[int, float]:
+    token, low, upto, total = 0, 0.0, probs[0], probs.sum()
+    while token < len(probs) - 1 and upto / total <= point:
+        token, low, upto = token + 1, upto / total, upto + probs[token + 1]
+    return token, (point - low + GRAIN * fresh) / (upto / total - low) % 1.0
+
+
+@compiled
 def _walk(
     tables: Tables,
     among: Array,
@@ -259,7 +271,9 @@ def _walk(
     mask: Array,
     nodes: Array,
     replies: Replies | None,
+    starts: Array | None,
 ) -> None:
+    """With `starts`, each response follows a point as in `core.draws.pick`, with `draws` for fresh bits."""
     states, vocab = successors.shape[1], len(tables.tokens)
     probs, likeliest = tables.probs, tables.likeliest
     for seed in range(draws.shape[0]):
@@ -276,9 +290,14 @@ def _walk(
                     if likeliest[own, cell] < 0:
                         softmax(tables, own, cell)
                     token, upto = 0, 0.0
-                    for candidate in range(vocab - 1):
-                        upto += probs[own, cell, candidate]
-                        token += upto <= draws[seed, prompt, response, position]
+                    uniform = draws[seed, prompt, response, position]
+                    if starts is None:
+                        for candidate in range(vocab - 1):
+                            upto += probs[own, cell, candidate]
+                            token += upto <= uniform
+                    else:
+                        token, point = _pick(starts[seed, prompt, response], probs[own, cell], uniform)
+                        starts[seed, prompt, response] = point
                     edges[seed, prompt, response, position] = cell * vocab + token
                     mask[seed, prompt, response, position] = True
                     move = token

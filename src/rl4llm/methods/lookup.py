@@ -7,12 +7,12 @@ from typing import Any
 
 from rl4llm.errors import unknown, whole
 from rl4llm.estimators import resolver
-from rl4llm.estimators.inputs import parameters_of
 from rl4llm.methods.catalogue import METHODS, Entry
 from rl4llm.methods.method import Context, Method
 from rl4llm.methods.policy_gradient import PolicyGradient
 from rl4llm.options import MAX_EPOCHS
 from rl4llm.plumbing.spelling import canonical, parse_call
+from rl4llm.usercode.calling import parameters_of
 
 
 @dataclass(frozen=True)

@@ -16,10 +16,10 @@ from rl4llm.methods.lookup import Recipe, recipe
 from rl4llm.methods.method import Context, Method
 from rl4llm.methods.recorder import Recorder
 from rl4llm.methods.results import Training, signature_of
-from rl4llm.methods.resuming import request_of, resumable
-from rl4llm.methods.session import Session
+from rl4llm.methods.session import Session, request_of, resumable
 from rl4llm.methods.trainer import Plan, Trainer
-from rl4llm.options import MAX_STEPS, checked, known_keywords
+from rl4llm.options import MAX_STEPS, checked, takes_options
+from rl4llm.plumbing import values
 from rl4llm.tasks.catalogue import make_task
 from rl4llm.usercode.loading import digest_of
 
@@ -29,7 +29,7 @@ MAX_SEEDS = 4096
 MAX_LOGITS, MAX_TOKENS, MAX_KEPT = 25_000_000, 10_000_000, 100_000_000
 
 
-@known_keywords(PIECES)
+@takes_options("train", make_task, PIECES)
 def train(
     methods: EstimatorLike | Iterable[EstimatorLike],
     task: str | Task = "default",
@@ -37,7 +37,9 @@ def train(
     steps: int | None = None,
     budget: int | None = None,
     seeds: int | Iterable[int] = 8,
+    seed: int = 0,
     group_size: int = 8,
+    draw: str = "independent",
     learning_rate: float | None = None,
     decay: str = "linear",
     epochs: int | None = None,
@@ -55,22 +57,38 @@ def train(
     rescue: Callable[[Training], object] | None = None,
     save: Callable[[Training], object] | None = None,
     resume: Training | None = None,
+    say: Callable[[str], object] = lambda message: None,
     **pieces: Any,
 ) -> Training:
     """Train each method from the task's reference policy, and measure it exactly along the way.
 
+    A step draws one group per prompt, and the weighted sum of their scores goes to Adam (betas 0.9 and 0.999,
+    epsilon 1e-8). Estimators get the KL term k1-reward with β = 0.5 unless told otherwise. `kl="none"` leaves
+    it out and still measures the distance to π*; `beta=0` trains on the reward alone. A torch loss or a
+    trainer gets no KL term unless asked, so β only sets the π* that it is measured against.
+
+    A function that keeps state or draws random numbers gets a copy of its state for each seed and for each
+    measurement, and is left as it was. State that cannot be copied or saved is refused before training.
+
+    Off policy, the sampler draws from softmax(top-k((log π + noise)/temperature)) of the policy of `lag`
+    steps ago. Without a `correction`, a ratio rule's old policy is that lagged one. With one, it is the
+    policy at the start of the step, and the correction answers for the lag and the sampler.
+
+    The limits are 10,000,000 steps, 4,096 seeds, 10,000 records and a lag of 10,000; 25,000,000 logits and
+    10,000,000 tokens a step over all seeds; and 100,000,000 numbers kept for each method or for a lag.
+
     Args:
-        methods: names from `rl4llm list`, or anything that `rl4llm.estimator` takes.
+        methods: names from `rl4llm list`, or anything that `rl4llm.estimator` takes. Every method also takes
+            `beta`, `epochs` and a `label` in its spelling.
+        task: a name from `rl4llm list`, file.py:name, or a `Task`.
         steps, budget: a run ends after this many steps or rollouts, whichever comes first. With neither it
-            takes 1,000 steps. Rollouts are counted over all the prompts that it trains on.
-        seeds: how many, from 0, or which. A seed's run is the same alone or among others.
-        learning_rate: Adam's, at the first step: 0.05 unless given, and 0.002 for a network.
-        decay: how the learning rate falls to 0 over the steps: "linear", "cosine" or "none".
-        epochs: updates on each step's responses; 1 unless the method says otherwise.
-        expected: follow the exact mean of each update, with no sampling.
-        lag: responses come from the policy of this many steps ago.
-        temperature, top_k: the sampler's.
-        sampler_noise, sampler_seed: the deviation and the seed of a fixed error in the sampler's logits.
+            takes 1,000 steps. Rollouts are counted over all the prompts that it trains on, with ReMax's
+            greedy response and every group that dynamic sampling draws again (up to 64 draws). A fixed data
+            set is paid for once, and `exact` takes as many steps as plain groups would buy. Under a budget
+            the learning rate decays with the share that is spent.
+        seeds: how many, counting up from `seed`, or which. A seed's run is the same alone or among others.
+        expected: follow the exact mean of each update, with no sampling. It needs an exact route, which GRPO
+            with a KL term in the reward lacks; pair losses need a task of at most 1,500 responses.
         records: at how many evenly spaced steps to measure, or at which. The first and last always are.
         variance: whether to measure the gradient's variance, by far the dearest figure.
         keep_policies: keep the policy at every record, not only at the last.
@@ -79,8 +97,10 @@ def train(
         rescue: called with all that was recorded if Ctrl-C or an error stops training, which then goes on up.
         save: called with all that was recorded every few seconds, and between methods.
         resume: what `rescue` or `save` was given, under the same options. The result is an unbroken run's.
-        **pieces: kl, beta and the other options of every estimator. The KL term is k1-reward with β = 0.5
-            unless given; `beta=0` trains on the reward alone.
+        say: called with anything worth knowing before the end.
+
+    Returns:
+        A `Training`, with one `Run` for each method.
     """
     task = make_task(task)
     pieces = {key: value for key, value in pieces.items() if value is not None}
@@ -93,15 +113,18 @@ def train(
         checked("lag", lag) or 0,
         Sampler.of(task.language.vocab, temperature, top_k, sampler_noise, sampler_seed),
     )
-    chosen, size = _seeds(seeds)[: 1 if expected else None], checked("group_size", group_size)
-    context = Context(task, chosen, size, bool(expected), checked("epochs", epochs))
+    chosen, size = (
+        _seeds(seeds, checked("seed", seed))[: 1 if expected else None],
+        checked("group_size", group_size),
+    )
+    context = Context(task, chosen, size, bool(expected), checked("epochs", epochs), checked("draw", draw))
     beta, settings = checked("beta", pieces.get("beta", DEFAULT_BETA)), settings or {}
     _check_size(context, plan, keep_policies)
     trainers = [
         Trainer(
             Recorder(each.name, method, method.beta or beta, variance, keep_policies),
             plan,
-            digest_of([each.name, *settings.values(), *pieces.values()]),
+            digest_of([each.name, *settings.values(), *pieces.values()]) + method.origin,
         )
         for each, method in _built(methods, context, settings, pieces)
     ]
@@ -119,9 +142,10 @@ def train(
         budget=plan.budget,
         lag=plan.lag,
         sampler=plan.sampler,
+        draw=context.draw,
         request=request_of([each.recorder.name for each in trainers], context, plan, others),
     )
-    return Session(training, trainers, resumable(resume, training, trainers), save).run(progress, rescue)
+    return Session(training, trainers, resumable(resume, training, trainers, say), save).run(progress, rescue)
 
 
 def _built(
@@ -140,7 +164,10 @@ def _built(
         if not method.samples:
             method.context = replace(method.context, seeds=context.seeds[:1])
         elif (
-            len(context.seeds) * context.task.n_prompts * method.responses * context.task.language.length
+            len(context.seeds)
+            * context.task.n_prompts
+            * (method.responses + method.others)
+            * context.task.language.length
             > MAX_TOKENS
         ):
             raise TooLargeError(
@@ -160,18 +187,22 @@ def _check_trainers(trainers: Sequence[Trainer], plan: Plan, pieces: Mapping[str
         method = trainer.method
         if trainer.steps > MAX_STEPS:
             raise TooLargeError(f"--budget buys more than {MAX_STEPS:,} steps, the limit: lower it")
-        if method.context.expected:
-            # At the reference a KL term is 0, and some routes apply there that do so nowhere else.
+        # At the reference a KL term is 0, and some routes apply there that do so nowhere else.
+        if method.needs_routes:
             start = method.context.task.reference
             moved = start.with_params(start.params + np.random.default_rng(0).random(start.params.shape))
-            stale = method.epochs > 1 or (plan.lag and not method.corrects)
+            stale = (method.epochs > 1 and method.context.expected) or (plan.lag and not method.corrects)
             old = start if stale else moved
-            method.expected(Policies(moved, old, plan.sampler(start if plan.lag else old), start))
+            method.check_at(Policies(moved, old, plan.sampler(start if plan.lag else old), start))
 
 
-def _seeds(seeds: int | Iterable[int]) -> Sequence[int]:
+def _seeds(seeds: int | Iterable[int], first: int) -> Sequence[int]:
+    if isinstance(seeds, str):
+        seeds = values.integer(1, MAX_SEEDS)("--seeds", seeds)
     if not isinstance(seeds, Iterable):
-        return range(whole("--seeds", seeds, 1, MAX_SEEDS))
+        seeds = range(first, first + whole("--seeds", seeds, 1, MAX_SEEDS))
+    elif first:
+        raise UsageError("seed is the first of a number of seeds: give seeds as a count, or leave out seed")
     chosen = [whole("a seed", seed, 0, 2**32 - 1) for seed in seeds]
     if not 1 <= len(set(chosen)) == len(chosen) <= MAX_SEEDS:
         raise UsageError(f"give from 1 to {MAX_SEEDS:,} seeds, all different")

@@ -1,7 +1,7 @@
-"""Training on an estimator's weights, with or without a learned baseline."""
+"""Training on an estimator's weights, with or without a learned baseline or a control."""
 
-import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -15,16 +15,23 @@ from rl4llm.errors import UsageError
 from rl4llm.estimators.advantages.group import Reward
 from rl4llm.estimators.batch import Batch
 from rl4llm.estimators.bound import BoundEstimator
-from rl4llm.estimators.estimator import Estimator
-from rl4llm.exact.engine import expected_update
+from rl4llm.estimators.control import Best, Control, Learned, Table, check_sampler, on_task
+from rl4llm.estimators.estimator import MAX_GROUPS_PER_BATCH, Estimator, Weighed
+from rl4llm.exact.engine import best_table, expected_update
 from rl4llm.exact.response.geometry import Weights, summed_gradient
 from rl4llm.exact.results import NoRoute
-from rl4llm.methods.cohort import Cohort, Streams, Update, uniforms
-from rl4llm.methods.critics import Critic
+from rl4llm.methods.batches import rest_of_batch
+from rl4llm.methods.cohort import Cohort, Streams, Update
+from rl4llm.methods.controls import BestTables, LearnedTables, Tables
+from rl4llm.methods.critics import Critic, StateCritic
 from rl4llm.methods.method import Context, Method
+from rl4llm.methods.own_code import OwnCode, code_of
 from rl4llm.methods.variance import exact_variance
 from rl4llm.metrics import no_signal_rate
+from rl4llm.usercode.state import Snapshot, untouched
 
+# How many steps users' code is tried for before a run, and their stream.
+_REHEARSED, _REHEARSING_STREAM = 3, 3
 # Dynamic sampling gives up on a group after this many draws, and the group then adds nothing.
 MAX_DRAWS = 64
 # The inputs of a batch that take a policy's whole table to work out.
@@ -68,8 +75,9 @@ class _Drawn(Batch):
 class Experience:
     """Rollouts of shape (seed, prompt, group, member), their batch, and the policies that drew them.
 
-    `others` is the rest of the batch, where normalisers span one; it has a prompt axis of 1.
+    `others` is the rest of the batch, where normalisers span one.
     `draws` is how many times each prompt's group was drawn, (seed, prompt).
+    `first` gets the batch and the weights of the first epoch, from which a control learns.
     """
 
     rollouts: Rollouts
@@ -77,13 +85,11 @@ class Experience:
     policies: list[Policies]
     others: "Experience | None" = None
     draws: Array | int = 1
+    first: list[tuple[Batch, Weighed]] = field(default_factory=list)
 
 
 class PolicyGradient(Method):
-    """Each step trains on one group per prompt.
-
-    With `groups_per_batch` of N, normalisers that span a batch also take in N − 1 groups of prompts drawn by
-    frequency. Those are not trained on, so a group's gradient is the one that the exact engine describes.
+    """Each step trains on one group per prompt. `batches` says what else its normalisers take in.
 
     Args:
         critic: learns the values that the estimator's advantage subtracts.
@@ -100,34 +106,65 @@ class PolicyGradient(Method):
     ) -> None:
         super().__init__(context, estimator.beta, epochs)
         estimator.check_group(context.group_size)
-        self.estimator, self.critic, self.task = estimator, critic, task or context.task
+        self.critic, self.task, self.draw = critic, task or context.task, context.draw
+        at_start = Policies.fresh(self.task.reference, self.task.reference)
+        estimator = estimator.on_task(self.task, at_start, context.group_size)
+        if context.expected:
+            # Among dependent responses a control changes the mean, and groups tie at another rate.
+            if self.draw != "independent" and (
+                estimator.control or estimator.dynamic or isinstance(critic, StateCritic)
+            ):
+                raise UsageError(
+                    f"--expected needs independent draws for {estimator.name}: leave out --draw or --expected"
+                )
+            estimator = estimator.for_expected_update()
+        self.control, self.estimator, self.controls = estimator.control, *self._controlled(estimator)
         self.kl = estimator.kl.kind if estimator.kl and estimator.beta else None
-        self.n_others = 0
-        if estimator.spans_batch and estimator.groups_per_batch != math.inf:
-            self.n_others = int(estimator.groups_per_batch) - 1
-        elif estimator.spans_batch and not context.expected:
-            raise UsageError(
-                "an infinite batch cannot be sampled: give --groups-per-batch a number, or add --expected"
-            )
-        self.responses *= 1 + self.n_others
+        self.groups_per_batch, self.rest = estimator.batch, rest_of_batch(estimator, self.task)
+        if self.rest and not context.expected:
+            self.others = context.group_size * self.rest.count
+            if self.rest.whole:
+                self.responses, self.others = self.responses + self.others, 0
         self.online, self.redraws, self.corrects = True, estimator.dynamic, estimator.correction is not None
         self.no_route = np.zeros(len(context.seeds), dtype=bool)
         self.memory = {"no_route": self.no_route} | ({"critic": critic.values} if critic else {})
+        self.needs_routes |= self.control is not None
+        self.memory |= self.controls.memory if self.controls else {}
 
-        at_start = Policies.fresh(self.task.reference, self.task.reference)
         self.rewards_only = BoundEstimator(Estimator(Reward()), self.task, at_start)
         bound, self.reads = BoundEstimator(estimator, self.task, at_start), estimator.structure.reads
         self.reads_logprobs = self.epochs > 1 or "logprobs" in self.reads
-        self.tables = [name for name in _TABLES if name in self.reads] + ["values"] * (
-            bound.values is not None
-        )
+        self.from_tables = [name for name in _TABLES if name in self.reads]
+        self.from_tables += ["values"] * (bound.values is not None)
         self.moves_unsampled = bound.state_weights is not None
         self.twins: dict[Cohort, Callable[[Rollouts], Array] | None] = {}
+
+        if note := estimator.batch_note:
+            self.notes.append(note.removeprefix(f"{estimator.name} "))
+        if functions := code_of(estimator):
+            self.code = OwnCode(estimator.name, functions, context.seeds)
+            self.origin += self.code.copies.start.digest()
+        # Earlier releases took one group for the batch, and charged for the group alone.
+        if self.groups_per_batch and estimator.groups_per_batch > MAX_GROUPS_PER_BATCH:
+            self.origin += " large batch"
+        if self.rollouts > context.group_size:
+            self.origin += f" {self.rollouts} rollouts"
+
+    def _controlled(self, estimator: Estimator) -> tuple[Estimator, Tables | None]:
+        """The estimator that weighs batches. One whose control changes finds it in `Batch.baselines`."""
+        if isinstance(estimator.control, Learned):
+            return estimator, LearnedTables(self.context, estimator)
+        if isinstance(estimator.control, Best):
+            return replace(estimator, control=Learned()), BestTables(self._best, estimator.dynamic)
+        if isinstance(estimator.control, Table):
+            estimator.control.check_group(self.context.group_size)
+            return replace(estimator, control=on_task(estimator.control, self.task)), None
+        return estimator, None
 
     @property
     def rollouts(self) -> int:
         """The rest of a batch stands for groups that a trainer would also train on, and is not charged."""
-        return self.context.group_size
+        return self.estimator.rollouts(self.context.group_size)
 
     def cost(self, collected: Experience, step: int) -> Array | float:
         return self.rollouts + self.context.group_size * (collected.draws - 1)
@@ -142,13 +179,13 @@ class PolicyGradient(Method):
     def _twin(self, cohort: Cohort) -> Callable[[Rollouts], Array] | None:
         if cohort not in self.twins:
             self.twins[cohort] = (
-                cohort.values_of(self.estimator, self.task) if "values" in self.tables else None
+                cohort.values_of(self.estimator, self.task) if "values" in self.from_tables else None
             )
         return self.twins[cohort]
 
     def _per_seed(self, cohort: Cohort) -> list[str]:
         """The inputs of a batch that are worked out one seed at a time."""
-        return [name for name in self.tables if name != "values" or not self._twin(cohort)]
+        return [name for name in self.from_tables if name != "values" or not self._twin(cohort)]
 
     def _reads_tables(self, cohort: Cohort) -> bool:
         return self.moves_unsampled or bool(self._per_seed(cohort))
@@ -156,13 +193,12 @@ class PolicyGradient(Method):
     def collect(self, cohort: Cohort, streams: Streams, step: int) -> Experience:
         policies, others = cohort.views() if self._reads_tables(cohort) else [], None
         rollouts, times = self._groups(cohort, streams, 1)
-        if self.n_others:
-            stock, _ = self._groups(cohort, streams, self.n_others)
-            draws = uniforms(streams, (1, self.n_others))
-            prompts = self.task.prompt_weights.cumsum()[:-1].searchsorted(draws, side="right")
-            chosen = stock[np.arange(len(cohort))[:, None, None], prompts, np.arange(self.n_others)]
+        if self.rest:
+            chosen = self.rest.chosen(self._groups(cohort, streams, self.rest.count)[0], streams)
             others = Experience(chosen, self._batch(cohort, chosen), policies)
-        return Experience(rollouts, self._batch(cohort, rollouts), policies, others, times)
+        batch = self._batch(cohort, rollouts)
+        batch = self.controls.supply(cohort, batch) if self.controls else batch
+        return Experience(rollouts, batch, policies, others, times)
 
     def _groups(self, cohort: Cohort, streams: Streams, count: int) -> tuple[Rollouts, Array | int]:
         """That many per prompt, and how many were drawn for it: dynamic sampling draws a group again while
@@ -170,7 +206,7 @@ class PolicyGradient(Method):
         """
 
         def draw(among: Array | None = None) -> Rollouts:
-            drawn = cohort.draw((count, self.context.group_size), streams, among=among)
+            drawn = cohort.draw((count, self.context.group_size), streams, among=among, draw=self.draw)
             return Rollouts(self.task, *drawn.fields)
 
         rollouts = draw()
@@ -209,7 +245,10 @@ class PolicyGradient(Method):
             )
         return replace(batch, values=self.critic.at(rollouts)) if self.critic else batch
 
-    def weigh(self, cohort: Cohort, collected: Experience, fresh: bool) -> Update:
+    def weigh(
+        self, cohort: Cohort, collected: Experience, fresh: bool, measuring: int | None = None
+    ) -> Update:
+        """`measuring` is the number of a measurement, which users' code must not remember."""
         rollouts, bounds = collected.rollouts, []
         if self._reads_tables(cohort):
             reference = cohort.evaluated(self.task.reference)
@@ -220,10 +259,11 @@ class PolicyGradient(Method):
                 BoundEstimator(self.estimator, self.task, replace(at, reference=reference)) for at in views
             ]
         batch = self._completed(cohort, collected, fresh, bounds)
-        if collected.others:
-            others = self._completed(cohort, collected.others, fresh, bounds)
-            batch = replace(batch, outside=self.estimator.pool(others))
-        weights, shares, _, logits = self.estimator.weigh(batch)
+        others = collected.others and self._completed(cohort, collected.others, fresh, bounds)
+        weighed = self._in_own_state(batch, others, measuring) if self.code else self._weighed(batch, others)
+        if fresh:
+            collected.first[:] = [(batch, weighed)]
+        weights, shares, _, logits = weighed
         if logits is None and not self.moves_unsampled:
             return Update(rollouts, weights)
         bounds = bounds or [BoundEstimator(self.estimator, self.task, at) for at in cohort.views()]
@@ -234,6 +274,57 @@ class PolicyGradient(Method):
             for i, bound in enumerate(bounds)
         ]
         return Update(rollouts, weights, np.stack(extra))
+
+    def _weighed(self, batch: Batch, others: Batch | None) -> Weighed:
+        if self.rest and others is not None:
+            batch = replace(batch, outside=self.rest.outside(others))
+        return self.estimator.weigh(batch)
+
+    def _in_own_state(self, batch: Batch, others: Batch | None, measuring: int | None) -> Weighed:
+        """Code that keeps state gets one seed at a time, and held-out prompts only to measure them."""
+        assert self.code is not None
+        prompts = np.flatnonzero((self.task.prompt_weights > 0) | (measuring is not None))
+
+        def work(seed: int | None) -> Weighed:
+            if seed is None:
+                return self._weighed(batch, others)
+            own = self._weighed(
+                batch.map(lambda array: array[seed, None][:, prompts]),
+                others and others.map(lambda array: array[seed, None]),
+            )
+            return Weighed(*(None if each is None else for_all_prompts(each) for each in own))  # type: ignore[arg-type]
+
+        def for_all_prompts(array: Array) -> Array:
+            whole = np.zeros((1, *batch.mask.shape[1:], *array.shape[batch.mask.ndim :]))
+            whole[:, prompts] = array
+            return whole
+
+        each = zip(*self.code.copies.run(work, measuring), strict=True)
+        return Weighed(*(None if parts[0] is None else np.concatenate(parts) for parts in each))  # type: ignore[arg-type]
+
+    def measured(self, cohort: Cohort, streams: Streams, step: int) -> Update:
+        return self.weigh(cohort, self.collect(cohort, streams, step), True, measuring=step)
+
+    def rehearse(self, cohort: Cohort) -> None:
+        if self.code and not self.context.expected:
+            streams = [np.random.default_rng([seed, _REHEARSING_STREAM]) for seed in self.context.seeds]
+            drawn = [self.collect(cohort, streams, step) for step in range(_REHEARSED)]
+            self.code.rehearse(
+                lambda: np.stack([cohort.gradients(self.weigh(cohort, each, True)) for each in drawn])
+            )
+
+    def check_at(self, at: Policies) -> None:
+        super().check_at(at)
+        if self.control is not None:
+            check_sampler(self.task, at)
+        if isinstance(self.control, Best):
+            try:
+                self._best(0, at)
+            except NoRoute as reason:
+                self.notes.append(f"has no exact best control ({reason}), so its table is learned.")
+                self.control = Learned(lengths=self.control.lengths)
+                self.controls = LearnedTables(self.context, replace(self.estimator, control=self.control))
+                self.memory |= self.controls.memory
 
     def _completed(
         self, cohort: Cohort, collected: Experience, fresh: bool, bounds: list[BoundEstimator]
@@ -254,18 +345,39 @@ class PolicyGradient(Method):
     def learn(self, collected: Experience) -> None:
         if self.critic:
             self.critic.learn(collected.rollouts, self.estimator.penalised(collected.batch))
+        if self.controls:
+            self.controls.learn(*collected.first[0])
+
+    def tables(self, cohort: Cohort) -> Array | None:
+        if self.control is None:
+            return None
+        found = self.controls.current(cohort) if self.controls else [self.control] * len(cohort)
+        return np.array([each.values for each in found])  # type: ignore[attr-defined]
+
+    def _best(self, index: int, at: Policies) -> Control:
+        with self._undisturbed() as before:
+            found = best_table(self._bound(index, at, self.control), self.context.group_size)
+            if before and before.remembered:
+                raise NoRoute("its function keeps state")
+        return found
 
     def _policies(self, at: Policies) -> Policies:
-        return replace(at, reference=self.task.reference)
+        return replace(at, reference=self.task.reference, draw=self.draw)
 
-    def _frozen(self, index: int) -> Estimator:
-        """The estimator with one seed's critic, as it now stands, built in."""
-        return replace(self.estimator, advantage=self.critic.frozen(index)) if self.critic else self.estimator
+    def _bound(self, index: int, at: Policies, control: Control | None) -> BoundEstimator:
+        """For the exact engine: with one seed's critic, as it now stands, and this control built in."""
+        estimator = self.estimator if control is None else replace(self.estimator, control=control)
+        if self.critic:
+            estimator = replace(estimator, advantage=self.critic.frozen(index))
+        return BoundEstimator(estimator, self.task, self._policies(at))
+
+    def _undisturbed(self) -> AbstractContextManager[Snapshot | None]:
+        return untouched(*self.code.copies.start.roots) if self.code else nullcontext()
 
     def expected(self, at: Policies) -> Array:
-        bound = BoundEstimator(self._frozen(0), self.task, self._policies(at))
         try:
-            return expected_update(bound, self.context.group_size)
+            with self._undisturbed():
+                return expected_update(self._bound(0, at, None), self.context.group_size)
         except NoRoute as reason:
             raise NoRoute(
                 f"the expected update of {self.estimator.name} cannot be summed exactly ({reason}): "
@@ -279,10 +391,15 @@ class PolicyGradient(Method):
 
     def variance(self, index: int, at: Policies) -> Array | None:
         # Summing over the rest of a batch can take seconds, which is too long for every seed and record.
-        if not self.no_route[index] and not self.n_others:
-            try:
-                bound = BoundEstimator(self._frozen(index), self.task, self._policies(at))
-                return exact_variance(bound, self.context.group_size)
-            except NoRoute:
-                self.no_route[index] = True
-        return None
+        if self.no_route[index] or (self.rest and self.rest.whole) or (self.code and self.code.varies):
+            return None
+        control = (
+            self.controls.learner.table(index) if isinstance(self.controls, LearnedTables) else self.control
+        )
+        try:
+            with self._undisturbed() as before:
+                found = exact_variance(self._bound(index, at, control), self.context.group_size)
+                return None if before and before.remembered else found
+        except NoRoute:
+            self.no_route[index] = True
+            return None

@@ -14,8 +14,7 @@ from rl4llm.errors import UsageError
 from rl4llm.methods.cohort import Cohort
 from rl4llm.methods.method import CANCELLED, Method
 from rl4llm.methods.results import Run
-
-_MEASURING_STREAM = 1
+from rl4llm.methods.variance import sampled_variance
 
 
 @dataclass(frozen=True)
@@ -111,6 +110,10 @@ class Recorder:
             prompt_weights=self.task.prompt_weights,
             reference=self.task.reference,
             params=np.stack(params, axis=1),
+            groups_per_batch=method.groups_per_batch,
+            keeps_state=bool(method.code and method.code.varies),
+            draw=method.draw,
+            notes=list(method.notes),
         )
 
 
@@ -123,27 +126,3 @@ def _reward(task: Task, policy: Policy) -> Array:
         task, outcomes=np.abs(task.outcomes), edge_rewards=None if along is None else np.abs(along)
     )
     return np.where(np.abs(reward) > CANCELLED * metrics.expected_reward(sizes, policy), reward, 0.0)
-
-
-def variance_draws(responses: int) -> int:
-    """How many gradients are drawn where their variance has no exact route. Large batches need fewer."""
-    return 32 if responses <= 64 else 8
-
-
-def sampled_variance(method: Method, cohort: Cohort, step: int) -> tuple[Array, Array]:
-    """The variance of one group's gradient and its standard error, each (seed, prompt).
-
-    Half the squared distance between two independent gradients is unbiased for it, and needs no mean. Where
-    all the draws agree, as for a nearly certain policy, they say nothing of the error, which is then NaN.
-    """
-    draws = variance_draws(method.responses)
-    streams = [np.random.default_rng([seed, _MEASURING_STREAM, step]) for seed in method.context.seeds]
-    halves = np.empty((len(cohort), method.task.n_prompts, draws // 2))
-    for pair in range(draws // 2):
-        one, other = (
-            cohort.gradients(method.weigh(cohort, method.collect(cohort, streams, step + 2 * pair + k), True))
-            for k in (0, 1)
-        )
-        halves[..., pair] = ((one - other) ** 2).sum((-2, -1)) / 2
-    stderr = halves.std(-1, ddof=1) / np.sqrt(halves.shape[-1])
-    return halves.mean(-1), np.where(stderr > 0, stderr, np.nan)

@@ -1,37 +1,55 @@
-"""Tables, sentences, JSON, the figure and the page of a training run."""
+"""A training run in sentences and tables."""
 
+from __future__ import annotations
+
+import math
 from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from rl4llm.core.network import NetworkPolicy
-from rl4llm.methods.recorder import variance_draws
-from rl4llm.methods.results import FIGURES, Run, Training
-from rl4llm.plumbing.disk import write_text
-from rl4llm.report.data import to_json, write_csv
-from rl4llm.report.summary import Summary
-from rl4llm.report.terminal import Table, figure
-from rl4llm.sweep.ranking import EQUAL_COST
+from rl4llm.estimators.estimator import LARGE_BATCH
+from rl4llm.methods.method import variance_draws
+from rl4llm.report.document import Chart, Details, Document, Paragraph, Table, figure
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# Each curve's column heading and axis label.
+    from rl4llm.methods.results import Run, Training
+
+# Each curve's column heading.
 LABELS = {
-    "reward": ("reward", "expected reward"),
-    "gold_reward": ("gold reward", "expected gold reward"),
-    "kl_to_optimal": ("KL to π*", "KL(π ‖ π*), nats"),
-    "kl_to_ref": ("KL to ref", "KL(π ‖ reference), nats"),
-    "entropy": ("entropy", "entropy of a response, nats"),
-    "length": ("length", "mean length, tokens"),
-    "variance": ("variance", "gradient variance"),
+    "reward": "reward",
+    "gold_reward": "gold reward",
+    "kl_to_optimal": "KL to π*",
+    "kl_to_ref": "KL to ref",
+    "entropy": "entropy",
+    "length": "length",
+    "variance": "variance",
 }
+# Costs within this factor are equal.
+EQUAL_COST = 1.01
 _WITH_ERRORS = ("reward", "gold_reward", "kl_to_optimal")
-_LOGARITHMIC = ("kl_to_optimal", "variance")
-# A logarithmic axis shows this many decades, so that a run which reaches rounding error hides no other.
-_DECADES = 6
+
+
+def training_document(training: Training, per_prompt: bool) -> Document:
+    table, notes = training_table(training, per_prompt=per_prompt), map(Paragraph, training_notes(training))
+    more = [] if per_prompt else [Details("Each prompt", [training_table(training, per_prompt=True)])]
+    return Document(
+        training_heading(training), [table, *notes, training_chart(training, list(LABELS)), *more]
+    )
+
+
+def training_chart(training: Training, names: Sequence[str]) -> Chart:
+    """Those of these curves that the runs have."""
+    shown = [name for name in names if name in _present(training)]
+
+    def draw() -> Figure:
+        from rl4llm.methods.figure import training_figure  # Matplotlib is slow to import.
+
+        return training_figure(training, training_heading(training), shown)
+
+    return Chart(draw, f"Each method's {', '.join(LABELS[name] for name in shown)} along the run")
 
 
 def _present(training: Training) -> list[str]:
@@ -41,10 +59,6 @@ def _present(training: Training) -> list[str]:
     return [name for name in names if not (fixed and name == "length")]
 
 
-def _held_out(training: Training) -> list[int]:
-    return np.flatnonzero(training.runs[0].prompt_weights == 0).tolist()
-
-
 def _cell(run: Run, name: str, prompt: int | None) -> str:
     if name not in run.curves:
         return "-"
@@ -52,7 +66,7 @@ def _cell(run: Run, name: str, prompt: int | None) -> str:
         return f"{run.final(name, prompt):,.0f}"
     error = run.stderr(name, prompt) if name in _WITH_ERRORS else None
     if name == "variance" and "variance_stderr" in run.curves:
-        error = run.stderr(name, prompt) or run.final("variance_stderr", prompt)
+        error = run.stderr(name, prompt) or float(run.band("variance_stderr", prompt)[1][-1])
     if not np.isfinite(value := run.final(name, prompt)):
         return "overflow"
     if error and np.isnan(error):
@@ -65,7 +79,7 @@ def _cell(run: Run, name: str, prompt: int | None) -> str:
 
 def training_table(training: Training, *, per_prompt: bool = False) -> Table:
     """Where each method ended. Held-out prompts always get rows of their own."""
-    names, held_out, first = _present(training), _held_out(training), training.runs[0]
+    names, held_out, first = _present(training), training.held_out, training.runs[0]
     prompts = [None, *(range(len(first.prompt_weights)) if per_prompt else held_out)]
     columns = ["method", "KL term", *(["prompt"] if len(prompts) > 1 else [])]
     if training.budget or not training.complete:
@@ -87,7 +101,7 @@ def training_table(training: Training, *, per_prompt: bool = False) -> Table:
                     *(_cell(run, name, prompt) for name in names + costs),
                 ]
             )
-    return Table([*columns, *(LABELS[name][0] for name in names), *costs], rows, range(len(columns)))
+    return Table([*columns, *(LABELS[name] for name in names), *costs], rows, range(len(columns)))
 
 
 def training_heading(training: Training) -> str:
@@ -102,9 +116,10 @@ def training_heading(training: Training) -> str:
     parts.append(f"learning rate {training.learning_rate:g} {decay}")
     if training.lag:
         parts.append(f"samples {training.lag:,} step{'s' if training.lag > 1 else ''} old")
-    heading = ", ".join([*parts, *training.sampler.conditions])
-    network = training.runs[0].reference
-    return f"{heading}. It trains {network.about}" if isinstance(network, NetworkPolicy) else heading
+    if training.draw != "independent":
+        parts.append(f"{training.draw} draws")
+    heading, network = ", ".join([*parts, *training.sampler.conditions]), training.runs[0].reference.about
+    return f"{heading}. It trains {network}" if network else heading
 
 
 def _unequal_cost(training: Training) -> str | None:
@@ -134,6 +149,31 @@ def _off_policy_notes(training: Training) -> Iterator[str]:
         )
 
 
+def _batch_notes(training: Training) -> Iterator[str]:
+    batches = dict.fromkeys(run.groups_per_batch for run in training.runs if run.groups_per_batch)
+    for batch in batches:
+        named = ", ".join(run.method for run in training.runs if run.groups_per_batch == batch)
+        size = "a large batch" if batch == math.inf else f"a batch of {batch:,} group{'s' * (batch > 1)}"
+        drawn = f", estimated at each step from {LARGE_BATCH} groups" * (
+            batch == math.inf and not training.expected
+        )
+        yield f"For {named}, a batch's statistics are those of {size}{drawn}."
+    if len(batches) > 1:
+        yield "Methods with different batches do not compare: give all the same --groups-per-batch."
+
+
+def _draw_notes(training: Training) -> Iterator[str]:
+    if training.draw == "independent":
+        return
+    if spread := [run.method for run in training.runs if run.draw == training.draw]:
+        yield (
+            f"The responses of a {training.draw} group depend on each other, so a baseline that is read from "
+            f"them is biased. `rl4llm compare --draw {training.draw}` shows by how much."
+        )
+    if plain := [run.method for run in training.runs if run.method not in spread]:
+        yield f"--draw changes nothing for {', '.join(plain)}: it has no groups."
+
+
 def _went_astray(run: Run) -> bool:
     if not run.sampled or "kl_to_optimal" not in run.curves:
         return False
@@ -147,7 +187,13 @@ def training_notes(training: Training) -> list[str]:
         notes.append("Training was cut short: each method is shown at its last recorded step.")
     if unequal := _unequal_cost(training):
         notes.append(unequal)
-    notes += _off_policy_notes(training)
+    notes += [*_batch_notes(training), *_draw_notes(training), *_off_policy_notes(training)]
+    notes += [f"{run.method} {note}" for run in runs for note in run.notes]
+    if keeping := [run.method for run in runs if run.keeps_state]:
+        notes.append(
+            f"{', '.join(keeping)} keeps state or draws random numbers. Each seed had a copy of its own, "
+            "which measuring left alone."
+        )
     betas = {run.beta: [other.method for other in runs if other.beta == run.beta] for run in runs}
     for beta, methods in betas.items():
         scope = f"For {', '.join(methods)}, " if len(betas) > 1 else ""
@@ -165,10 +211,14 @@ def training_notes(training: Training) -> list[str]:
         )
     if repeated := [f"{run.method} {run.epochs}" for run in runs if run.epochs > 1]:
         notes.append(f"Updates per step (epochs): {', '.join(repeated)}.")
-    unlike = (run for run in runs if run.sampled and run.responses != training.group_size)
+    unlike = (
+        run
+        for run in runs
+        if run.sampled and not run.groups_per_batch and run.responses != training.group_size
+    )
     if drawn := [f"{run.method} {run.responses}" for run in unlike]:
         notes.append(f"Responses per prompt and step: {', '.join(drawn)}.")
-    over = "the prompts trained on" if _held_out(training) else "prompts"
+    over = "the prompts trained on" if training.held_out else "prompts"
     spread = (
         ", then the median over seeds ± its standard error" if any(len(run.seeds) > 1 for run in runs) else ""
     )
@@ -180,124 +230,3 @@ def training_notes(training: Training) -> list[str]:
         named = ", ".join(run.method for run in noisy if variance_draws(run.responses) == draws)
         notes.append(f"The gradient variance of {named} is sampled, from {draws} gradients a seed.")
     return notes
-
-
-def training_summary(training: Training, *, per_prompt: bool = False) -> Summary:
-    table = training_table(training, per_prompt=per_prompt)
-    return Summary(training_heading(training), [table], training_notes(training))
-
-
-def training_json(training: Training) -> str:
-    """`rows` has the medians over seeds at the end; `runs` has each seed's curves over all prompts."""
-    rows, runs = [], []
-    for run in training.runs:
-        facts = {"method": run.method, "kl": run.kl, "beta": run.beta}
-        names = [name for name in FIGURES if name in run.curves]
-        for prompt in [*range(len(run.prompt_weights)), None]:
-            place = {"prompt": "all" if prompt is None else prompt, "step": run.steps[-1]}
-            finals = {name: run.final(name, prompt) if name in names else None for name in FIGURES}
-            errors = {name: run.stderr(name, prompt) for name in names if name in LABELS}
-            rows.append(facts | place | finals | {"stderr": errors if len(run.seeds) > 1 else None})
-        facts |= {name: getattr(run, name) for name in ("epochs", "responses", "sampled", "seeds", "steps")}
-        runs.append(facts | {"curves": {name: run.curve(name) for name in names}})
-    settings = (
-        "task",
-        "steps",
-        "group_size",
-        "learning_rate",
-        "decay",
-        "expected",
-        "complete",
-        "budget",
-        "lag",
-    )
-    sampler, network = training.sampler, training.runs[0].reference
-    return to_json(
-        **({"network": network.about.to_dict()} if isinstance(network, NetworkPolicy) else {}),
-        **{name: getattr(training, name) for name in settings},
-        temperature=sampler.temperature,
-        top_k=sampler.top_k,
-        sampler_noise=sampler.noise,
-        sampler_seed=sampler.seed,
-        notes=training_notes(training),
-        rows=rows,
-        runs=runs,
-    )
-
-
-def training_figure(training: Training, names: Sequence[str] | None = None) -> "Figure":
-    """One panel per curve: the median over seeds, in a band between the quartiles."""
-    from rl4llm.report.style import canvas, looks
-
-    names = [name for name in names or LABELS if name in _present(training)]
-    held_out = [("reward", prompt) for prompt in _held_out(training)[:3] if "reward" in names]
-    panels: list[tuple[str, int | None]] = [*((name, None) for name in names), *held_out]
-    columns = 2 if len(panels) == 4 else min(len(panels), 3)
-    rows, styles = -(-len(panels) // columns), looks(run.method for run in training.runs)
-    legend_columns = max(1, min(len(styles), 40 * columns // (8 + max(map(len, styles)))))
-    size = (4.0 * columns + 0.4, 3.0 * rows + 0.5 + 0.2 * -(-len(styles) // legend_columns))
-    with canvas(rows, columns, size=size, squeeze=False) as (drawing, grid):
-        for axes, (name, prompt) in zip(grid.flat, panels, strict=False):
-            _panel(axes, training, name, prompt, styles)
-        for axes in grid.flat[len(panels) :]:
-            axes.remove()
-        lines = {line.get_label(): line for axes in drawing.axes for line in axes.lines}
-        drawing.legend(handles=list(lines.values()), loc="outside lower center", ncols=legend_columns)
-        banded = any(len(run.seeds) > 1 for run in training.runs)
-        drawing.suptitle(
-            training_heading(training) + ("\nmedian and quartiles over seeds" if banded else ""),
-            fontsize=10,
-            parse_math=False,
-            wrap=True,
-        )
-    return drawing
-
-
-def _price(training: Training) -> int:
-    return training.group_size * int(np.count_nonzero(training.runs[0].prompt_weights))
-
-
-def _panel(axes: Any, training: Training, name: str, prompt: int | None, styles: dict[str, Any]) -> None:
-    bands = {run: run.band(name, prompt) for run in training.runs if name in run.curves}
-    top = max(np.max(high, initial=0, where=np.isfinite(high)) for _, _, high in bands.values())
-    logarithmic = name in _LOGARITHMIC and top > 0
-    for run, (low, median, high) in bands.items():
-        if logarithmic and not high.any():
-            continue
-        style, along = styles[run.method], run.steps
-        if training.budget:
-            # A method that draws nothing is shown against what its steps would have bought.
-            along = run.band("rollouts")[1] if run.final("rollouts") else along * _price(training)
-        axes.fill_between(along, low, high, color=style["color"], alpha=0.18, linewidth=0)
-        axes.plot(along, median, **style, markevery=max(1, len(run.steps) // 5), markersize=4, linewidth=1.3)
-    if logarithmic:
-        axes.set_yscale("log")
-        if axes.get_ylim()[0] < top / 10**_DECADES:
-            axes.set_ylim(top / 10**_DECADES, 2 * top)
-    axes.set(
-        xlabel="rollouts" if training.budget else "step",
-        ylabel=LABELS[name][1] if prompt is None else f"reward on held-out prompt {prompt}",
-    )
-
-
-def write_training_report(training: Training, saved: Path) -> list[Path]:
-    """The curves as CSV and JSON, the figure and the page, beside the saved run and under its name."""
-    from rl4llm.report.page import write_page
-    from rl4llm.report.style import inline_svg, save
-
-    drawing = training_figure(training)
-    return [
-        write_csv(saved.with_suffix(".csv"), training.rows(every_step=True)),
-        write_text(saved.with_suffix(".json"), training_json(training)),
-        save(drawing, saved.with_suffix(".png")),
-        write_page(
-            saved.with_suffix(".html"),
-            "training.html",
-            title=f"Training on {training.task}",
-            heading=training_heading(training),
-            table=training_table(training),
-            per_prompt=training_table(training, per_prompt=True),
-            notes=training_notes(training),
-            svg=inline_svg(drawing),
-        ),
-    ]

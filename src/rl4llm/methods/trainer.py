@@ -8,12 +8,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from rl4llm.core.arrays import Array
-from rl4llm.core.network import NetworkPolicy
 from rl4llm.core.policy import Policies
 from rl4llm.core.sampler import Sampler
 from rl4llm.errors import UsageError
-from rl4llm.methods.behaviour import Behaviour
-from rl4llm.methods.cohort import Cohort, NetworkCohort, Update
+from rl4llm.methods.cohort import Behaviour, Cohort, NetworkCohort, Update
 from rl4llm.methods.method import Method
 from rl4llm.methods.recorder import Recorder
 from rl4llm.methods.results import Run
@@ -61,7 +59,7 @@ class Trainer:
 
     Attributes:
         spent: the rollouts that each seed has drawn, (seed, prompt). A held-out prompt's are not counted.
-        origin: a digest of the user's files behind the method.
+        origin: a digest of the user's code behind the method.
     """
 
     def __init__(self, recorder: Recorder, plan: Plan, origin: str) -> None:
@@ -75,20 +73,29 @@ class Trainer:
         self._counted = context.task.prompt_weights > 0
         self._rationed = plan.budget is not None and method.redraws
         self._checkpoint: dict[str, Array] | None = None
-        self._marked = 0
+        self._marked, self._rehearsed = 0, False
+
+    def _cohort(self) -> Cohort:
+        context = self.method.context
+        exact = context.expected or not self.method.samples
+        if context.task.reference.about:
+            return NetworkCohort(context.task, 1 if exact else len(context.seeds))
+        if exact:
+            return Cohort(context.task, 1)
+        from rl4llm.methods.compiled import CompiledCohort  # Numba is slow to import.
+
+        return CompiledCohort(context.task, len(context.seeds))
+
+    def rehearse(self) -> None:
+        """Refuse users' code whose state cannot be kept. Only the first call does anything."""
+        if self.method.code and not self._rehearsed:
+            self._rehearsed = True
+            self.method.rehearse(self._cohort())
 
     def start(self, unfinished: Run | None = None) -> None:
         """From the reference, or from where an unfinished run was last checkpointed."""
         method, context, plan = self.method, self.method.context, self.plan
-        exact = context.expected or not method.samples
-        if isinstance(context.task.reference, NetworkPolicy):
-            self.cohort: Cohort = NetworkCohort(context.task, 1 if exact else len(context.seeds))
-        elif exact:
-            self.cohort = Cohort(context.task, 1)
-        else:
-            from rl4llm.methods.compiled import CompiledCohort
-
-            self.cohort = CompiledCohort(context.task, len(context.seeds))
+        self.cohort = self._cohort()
         self.streams = [np.random.default_rng(seed) for seed in context.seeds]
         lag, sampler = (plan.lag, plan.sampler) if method.online else (0, Sampler())
         self.behaviour = Behaviour(min(lag, self.steps), sampler, method.corrects)
@@ -98,6 +105,7 @@ class Trainer:
             self.behaviour.follow(self.cohort)
             self.record()
         self.checkpoint()
+        self.rehearse()
 
     @property
     def finished(self) -> bool:
@@ -165,7 +173,8 @@ class Trainer:
             "recorded": params[-1],
             "streams": np.array(json.dumps([stream.bit_generator.state for stream in self.streams])),
         }
-        parts = (own, self.cohort.state(), self.behaviour.state(), self.method.memory)
+        code = self.method.code.state() if self.method.code else {}
+        parts = (own, self.cohort.state(), self.behaviour.state(), self.method.memory, code)
         self._checkpoint = {name: np.array(array) for part in parts for name, array in part.items()}
 
     def _restore(self, run: Run, state: dict[str, Array]) -> None:
@@ -178,7 +187,9 @@ class Trainer:
             self.cohort.restore(state)
             self.behaviour.restore(state, self.cohort)
             self.recorder.restore(run, records, state["recorded"])
-        except (KeyError, ValueError, TypeError) as error:
+            if self.method.code:
+                self.method.code.restore(state)
+        except (LookupError, ValueError, TypeError, AttributeError, RuntimeError) as error:
             raise UsageError(f"the saved state of {run.method} is damaged: leave out --resume") from error
 
     def run(self) -> Run:
@@ -186,7 +197,8 @@ class Trainer:
         whole = self.finished and self.recorder.last_step == self.step
         state: Mapping[str, Array] | None = None if whole else self._checkpoint or {}
         old = None if self.behaviour.on_policy else "proximal" if self.behaviour.decoupled else "lagged"
-        return replace(self.recorder.run(), old=old, state=state, origin=self.origin)
+        control = self.method.tables(self.cohort) if whole else None
+        return replace(self.recorder.run(), old=old, state=state, origin=self.origin, control=control)
 
 
 def train_on(method: Method, cohort: Cohort, collected: object, rate: Array | float) -> None:

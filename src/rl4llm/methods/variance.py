@@ -1,16 +1,18 @@
-"""The exact variance of one group's gradient, where it is quick enough for every seed and record."""
+"""The variance of one group's gradient: exact where that is quick enough for every seed and record."""
 
 import numpy as np
 
 from rl4llm.core.arrays import Array
 from rl4llm.estimators.bound import BoundEstimator
-from rl4llm.exact.engine import any_route
-from rl4llm.exact.group.linear import Linear
+from rl4llm.exact.engine import any_route, is_linear
 from rl4llm.exact.group.weighing import Weighing, seconds_per_group
 from rl4llm.exact.response.base import TaskPolicies
 from rl4llm.exact.results import NoRoute
 from rl4llm.exact.rounding import errors_of
+from rl4llm.methods.cohort import Cohort
+from rl4llm.methods.method import Method, variance_draws
 
+_MEASURING_STREAM = 1
 # The most work for one variance, and the least seconds that weighing one group is forecast to take.
 MAX_PRODUCTS, MAX_SECONDS, QUICKEST_GROUP = 2e7, 0.25, 1e-5
 # A variance is kept if its rounding error is under this share of it. Otherwise it is 0, if it is surely tiny.
@@ -26,6 +28,22 @@ def exact_variance(bound: BoundEstimator, size: int) -> Array | None:
             raise NoRoute("there are too many groups to weigh at every record")
         spread = route.spread()
         variance = spread.variance[:, 0]
-        error = errors_of(route, spread.single[:, 0], isinstance(route, Linear), False).variance
+        error = errors_of(route, spread.single[:, 0], is_linear(route), False).variance
     lost = error > KEPT * variance
     return None if (lost & (variance + error > TINY)).any() else np.where(lost, 0.0, variance)
+
+
+def sampled_variance(method: Method, cohort: Cohort, step: int) -> tuple[Array, Array]:
+    """The variance of one group's gradient and its standard error, each (seed, prompt).
+
+    Half the squared distance between two independent gradients is unbiased for it, and needs no mean. Where
+    all the draws agree, as for a nearly certain policy, they say nothing of the error, which is then NaN.
+    """
+    draws = variance_draws(method.responses)
+    streams = [np.random.default_rng([seed, _MEASURING_STREAM, step]) for seed in method.context.seeds]
+    halves = np.empty((len(cohort), method.task.n_prompts, draws // 2))
+    for pair in range(draws // 2):
+        one, other = (cohort.gradients(method.measured(cohort, streams, step + 2 * pair + k)) for k in (0, 1))
+        halves[..., pair] = ((one - other) ** 2).sum((-2, -1)) / 2
+    stderr = halves.std(-1, ddof=1) / np.sqrt(halves.shape[-1])
+    return halves.mean(-1), np.where(stderr > 0, stderr, np.nan)

@@ -37,7 +37,7 @@ MISSING = Ellipsis
 # Libraries whose instances keep all that they know in plain attributes.
 OPEN_CLASSES = ("builtins", "collections", "types", "argparse", "torch.nn", "torch.optim")
 _SHARED_LIBRARIES = {"builtins", "functools", "numpy", "scipy", "torch", "rl4llm", "unittest"}
-_PACKAGE = os.path.dirname(os.path.dirname(os.path.realpath(__file__)))
+PACKAGE = os.path.dirname(os.path.dirname(os.path.realpath(__file__)))
 
 # What a holder keeps other than objects: something that JSON can hold, and an array.
 Data = tuple[Any, np.ndarray | None]
@@ -90,7 +90,7 @@ class _Function(Kind):
     def labels(self, holder: FunctionType) -> list[str]:
         names = _names(holder.__code__)
         if "globals" in names:
-            names = tuple(name for name in _strings(holder.__code__) if name.isidentifier()) + names
+            names = tuple(name for name in strings_in(holder.__code__) if name.isidentifier()) + names
         return [*names, *holder.__code__.co_freevars]
 
     def parts(self, holder: FunctionType) -> list[Any]:
@@ -273,6 +273,18 @@ class _Dice(Kind):
                 holder.bit_generator.state = state
 
 
+def reseed(dice: Any, seed: int) -> None:
+    """Start a generator of any kind again from this seed."""
+    if isinstance(dice, np.random.Generator):
+        dice.bit_generator.state = type(dice.bit_generator)(seed).state
+    elif isinstance(dice, np.random.RandomState):
+        dice.set_state(type(dice._bit_generator)(seed).state)
+    elif isinstance(dice, random.Random):
+        dice.seed(seed)
+    else:
+        dice.manual_seed(seed)
+
+
 def _listed(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _listed(each) for key, each in value.items()}
@@ -409,7 +421,7 @@ def _slots(cls: type) -> list[Any]:
 @cache
 def _library_folders() -> tuple[str, ...]:
     folders = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib")]
-    folders += [*site.getsitepackages(), _PACKAGE]
+    folders += [*site.getsitepackages(), PACKAGE]
     return tuple(os.path.realpath(folder) + os.sep for folder in folders)
 
 
@@ -436,7 +448,18 @@ def _names(code: CodeType) -> tuple[str, ...]:
     return tuple(dict.fromkeys(step.argval for step in steps if step.opname.endswith(("_GLOBAL", "_NAME"))))
 
 
-def _strings(code: CodeType) -> list[str]:
+def assigns(function: FunctionType) -> bool:
+    """Whether its code binds a global, a variable of its closure or an attribute."""
+    steps = (step for each in _nested(function.__code__) for step in dis.get_instructions(each))
+    return any(
+        step.opname in ("STORE_GLOBAL", "STORE_ATTR")
+        or (step.opname == "STORE_DEREF" and step.argval in function.__code__.co_freevars)
+        or (step.opname.startswith("LOAD_") and step.argval in ("setattr", "globals", "vars", "__dict__"))
+        for step in steps
+    )
+
+
+def strings_in(code: CodeType) -> list[str]:
     return [value for each in _nested(code) for value in each.co_consts if isinstance(value, str)]
 
 
@@ -452,7 +475,7 @@ def _imports(code: CodeType) -> list[tuple[str, Any, int]]:
             if step.opname == "IMPORT_NAME"
         ]
         if {"import_module", "__import__"} & {*each.co_names}:
-            found += [(name, None, 0) for name in _strings(each) if name.replace(".", "").isidentifier()]
+            found += [(name, None, 0) for name in strings_in(each) if name.replace(".", "").isidentifier()]
     return found
 
 

@@ -156,7 +156,9 @@ class Neighbours:
             own, usual = module_file(name, self.place.root), _origin(name)
             if own:
                 self._private[name] = not (self._on_path and usual == own.resolve())
-            elif usual is None and PathFinder.find_spec(name, self.folders):
+            elif usual is not None:
+                self._private[name] = False
+            elif PathFinder.find_spec(name, self.folders):
                 self._private[name] = not (self._on_path and (self.place.root / name).is_dir())
         return self._private.get(name, False)
 

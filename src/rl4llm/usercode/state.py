@@ -7,17 +7,27 @@ in place. So globals, closures, defaults, attributes, instances and the user's o
 import hashlib
 import io
 import pickle
-import random
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from types import CodeType, GeneratorType
+from types import CodeType
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rl4llm.usercode.holders import ATOMS, FUNCTION, LEAF, LINK, SEALED, Data, Kind, reach
+from rl4llm.usercode.holders import (
+    ATOMS,
+    FUNCTION,
+    LEAF,
+    LINK,
+    SEALED,
+    Data,
+    Kind,
+    assigns,
+    global_dice,
+    reach,
+    reseed,
+)
 
 _TENDED: ContextVar[bool] = ContextVar("tended", default=False)
 
@@ -135,9 +145,13 @@ class Snapshot:
             return None
         return hashlib.sha256(stream.getvalue()).digest()
 
-    def unseen(self) -> Held | None:
-        """An object whose state can be neither copied nor watched: a running Python generator."""
-        return next((each for each in self.held.values() if isinstance(each.holder, GeneratorType)), None)
+    @property
+    def may_remember(self) -> bool:
+        """Whether the functions have anywhere in memory to keep state. No call is needed to tell."""
+        functions = [each.holder for each in self.held.values() if each.kind is FUNCTION]
+        always = {*map(id, global_dice()), *(id(vars(function)) for function in functions)}
+        others = (each for key, each in self.held.items() if key not in always)
+        return any(map(assigns, functions)) or any(each.kind not in (FUNCTION, LINK, LEAF) for each in others)
 
 
 def _spelled(value: Any) -> Any:
@@ -167,7 +181,8 @@ def is_tended() -> bool:
 class Copies:
     """One copy of some functions' state for each seed of a run. Between uses they are as the user left them.
 
-    Until a call is seen to change something there is nothing to copy, and one call serves all seeds.
+    Until a call is seen to change something there is nothing to copy. If they have nowhere to keep
+    state, one call serves all seeds.
 
     Args:
         roots: the functions.
@@ -182,54 +197,59 @@ class Copies:
         self.seeds = seeds
         self.start = self._outer = Snapshot(*roots)
         self.each: list[Snapshot] | None = None
+        self._apart = self.start.may_remember
 
-    def run(self, work: Callable[[int | None], Any], keep: bool = True) -> list[Any]:
-        """`[work(None)]` if that changes nothing, and otherwise `work(index)` in each seed's own state.
+    def run(self, work: Callable[[int | None], Any], measuring: int | None = None) -> list[Any]:
+        """`work(index)` in each seed's own state, or `[work(None)]` where one call serves all.
 
         Args:
             work: calls the functions, for all seeds at once or for the seed at this place.
-            keep: whether the seeds remember it. A measurement is not remembered.
+            measuring: the number of a measurement, which the seeds do not remember. Each has random draws of
+                its own.
         """
         self._outer, token = self._outer.now(), _TENDED.set(True)
         changed = True
         try:
-            if self.each is None:
-                try:
-                    together = work(None)
-                except Exception:
-                    # One seed's state may be what failed another's call.
-                    if not self._outer.changed:
-                        raise
-                else:
-                    if not (changed := self._outer.changed):
-                        return [together]
+            if self.each is None and (results := self._if_unchanged(work)) is not None:
+                changed = False
+                return results
             results, after = [], []
             for index, own in enumerate(self.each or self.fresh()):
                 own.restore()
+                if measuring is not None:
+                    dice = [each.holder for each in own.held.values() if each.kind.is_dice]
+                    _reseed(dice, self.seeds[index], 1 + measuring)
                 results.append(work(index))
-                after.append(Snapshot(*own.roots, like=own) if keep else own)
-            self.each = after if keep else self.each
+                after.append(Snapshot(*own.roots, like=own) if measuring is None else own)
+            self.each = after if measuring is None else self.each
             return results
         finally:
             _TENDED.reset(token)
             if changed:
                 self._outer.restore()
 
+    def _if_unchanged(self, work: Callable[[int | None], Any]) -> list[Any] | None:
+        """Code that could remember is checked after each seed: by the last, it may be back as it was."""
+        results = []
+        for index in range(len(self.seeds)) if self._apart else [None]:
+            results.append(work(index))
+            if self._outer.changed:
+                return None
+        return results
+
     def fresh(self) -> list[Snapshot]:
         """Each seed's state before its first call."""
         found = []
         for seed in self.seeds:
             self._outer.restore()
-            _seed_global_dice(seed)
+            _reseed(global_dice(), seed, 0)
             found.append(Snapshot(*self.start.roots, like=self._outer))
         self._outer.restore()
         return found
 
 
-def _seed_global_dice(seed: int) -> None:
-    """With a number that no other generator of the run starts from."""
-    own = int(np.random.SeedSequence([seed, 0x5EED]).generate_state(1)[0])
-    random.seed(own)
-    np.random.seed(own)  # noqa: NPY002
-    if hasattr(torch := sys.modules.get("torch"), "default_generator"):
-        torch.default_generator.manual_seed(own)  # type: ignore[union-attr]
+def _reseed(generators: Sequence[Any], seed: int, use: int) -> None:
+    """With numbers that no other generator of the run starts from."""
+    numbers = np.random.SeedSequence([seed, 0x5EED, use]).generate_state(len(generators))
+    for each, number in zip(generators, numbers.tolist(), strict=True):
+        reseed(each, number)
