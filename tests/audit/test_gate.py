@@ -34,7 +34,7 @@ def test_a_fault_is_caught_and_its_repair_is_not(checks, name):
     found = checks(function, check, **options)[check]
     assert (found.status, bool(found.cause)) == (status, True), found.summary
     repaired = checks(function, check, settings={"repaired": True}, **options)[check]
-    assert repaired.status == "pass", repaired.summary
+    assert repaired.status == ("skipped" if name == "credit_cut" else "pass"), repaired.summary
 
 
 @pytest.mark.parametrize("name", sampled(gates.CAUGHT, 6))

@@ -48,6 +48,8 @@ class Rollouts:
     logprobs: torch.Tensor
     adv: torch.Tensor
     response_mask: torch.Tensor
+    prompts: list[str]
+    ref_logprobs: torch.Tensor
     values: torch.Tensor | None = None
     notes: list = field(default_factory=list)
 
@@ -138,6 +140,32 @@ def test_a_shared_configuration_is_not_held_to_fields_that_the_loss_never_reads(
     (found,) = checks(in_dataclasses, "option-dropped.toggle").values()
     assert (found.status, found.figures) == ("pass", {"clip": "moves"})
     assert inputs_named(in_dataclasses) == {"logprobs", "old_logprobs", "advantages", "mask"}
+
+
+def test_an_objects_own_token_ids_are_replaced_by_the_batchs(checks):
+    class Loss:
+        def __init__(self):
+            self.pad_token_id, self.eos_token_id = 151643, 151645
+
+        def __call__(self, logprobs, token_ids, advantages):
+            return -masked_mean(advantages[:, None] * logprobs, token_ids != self.pad_token_id)
+
+    found = checks(Loss(), "padding.masked-gradient", "wrong-tokens.pad-is-eos")
+    assert [check.status for check in found.values()] == ["pass", "assumes"]
+
+
+def test_group_ids_may_key_a_dict(checks):
+    def advantage(token_level_rewards, response_mask, index):
+        scores, groups = token_level_rewards.sum(-1), {}
+        for row, score in enumerate(scores):
+            groups.setdefault(index[row], []).append(score)
+        means = torch.stack([torch.stack(groups[key]).mean() for key in index])
+        return (scores - means)[:, None] * response_mask, scores
+
+    assert (
+        checks(advantage, "groups-mixed.reward-shift")["groups-mixed.reward-shift"].figures["baseline"]
+        == "group"
+    )
 
 
 @pytest.mark.parametrize(

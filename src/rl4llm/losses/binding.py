@@ -230,9 +230,9 @@ def _slot(name: str, default: Any, annotation: Any, body: Body, settings: Collec
     kind = body.resolved(annotation) if default is EMPTY else type(default)
     if name not in settings and inspect.isclass(kind) and (fields := _fields(kind, default)) is not None:
         parts = (replace(_slot(*field, body, settings), shared=True) for field in fields)
-        # An optional field that the code never reads says nothing of what it computes.
-        unread = partial(replace, input=None)
-        kept = (x if x.default is EMPTY or x.name in body.words else unread(x) for x in parts)
+        methods = (Body(each, kind).words for each in vars(kind).values() if _is_their_method(each))
+        read = body.words.union(*methods, getattr(kind, "_fields", ()))
+        kept = (each if each.name in read else _unread(each) for each in parts)
         holder = partial(dataclasses.replace, default) if dataclasses.is_dataclass(default) else kind
         return replace(slot, holder=holder, parts=tuple(kept))
     found = meaning(name)
@@ -240,6 +240,16 @@ def _slot(name: str, default: Any, annotation: Any, body: Body, settings: Collec
         plain = default is EMPTY or default is None or (found in _NUMBERS and isinstance(default, int))
         found = found if plain and name not in settings else None
     return replace(slot, input=found)
+
+
+def _is_their_method(member: Any) -> bool:
+    """Not one that `dataclass` wrote, which names every field."""
+    return inspect.isfunction(member) and (member.__name__ == "__post_init__" or "__" not in member.__name__)
+
+
+def _unread(field: Slot) -> Slot:
+    """A field that the code never reads says nothing of what it computes, and needs no value."""
+    return replace(field, input=None, default=None if field.default is EMPTY else field.default)
 
 
 def _fields(kind: type, default: Any) -> list[tuple[str, Any, Any]] | None:

@@ -69,8 +69,8 @@ class Call:
         updates = "backward" in binding.body.words or call.has_model or call.names("optimizer")
         try:
             return call.having(backward=updates).with_settings()
-        except FAILURES as error:
-            raise UsageError(f"{name} could not be built: {failure(error, binding.code.__init__)}") from error
+        except UsageError as error:
+            raise UsageError(f"{name} {error}") from error.__cause__
 
     def _check(self, name: str) -> None:
         for key in self.settings:
@@ -109,10 +109,13 @@ class Call:
     def with_settings(self, **changes: Any) -> Call:
         """The same code with other values for some options, built afresh if it is a class."""
         call = replace(self, function=self.binding.code, settings={**self.settings, **changes})
-        own = filled(self.binding.own, lambda slot: call.settings.get(slot.key, EMPTY))
+        own = filled(self.binding.own, lambda x: call.settings.get(x.key, x.default if x.shared else EMPTY))
         if self.binding.method and not call._built_from_inputs:
-            return replace(call, function=getattr(call.function(**own), self.binding.method))
-        if own and not self.binding.method:
+            try:
+                return replace(call, function=getattr(call.function(**own), self.binding.method))
+            except FAILURES as error:
+                raise UsageError(f"could not be built: {failure(error, call.function.__init__)}") from error
+        if not self.binding.method and own.keys() & call.settings.keys():
             call = replace(call, function=copy.copy(call.function))
             vars(call.function).update(own)
         return call
@@ -120,7 +123,7 @@ class Call:
     @cached_property
     def _built_from_inputs(self) -> bool:
         own = replace(self.binding, arguments=()).slots
-        return self.binding.method is not None and any(slot.key in self.supplied for slot in own)
+        return any(slot.key in self.supplied for slot in own)
 
     def names(self, *inputs: str) -> bool:
         """Whether it takes any of these. `labels` holds both the token ids and the mask."""
@@ -182,10 +185,12 @@ class Call:
                 return update.model(slot.key)
             if slot.key in inputs and (slot.input or slot.name not in INPUTS):
                 return inputs[slot.key]
-            return self.settings.get(slot.key, slot.default if slot.positional else EMPTY)
+            return self.settings.get(slot.key, slot.default if slot.positional or slot.shared else EMPTY)
 
         binding, function = self.binding, self.function
-        if self._built_from_inputs:
+        if self._built_from_inputs and binding.method is None:
+            vars(function := copy.copy(function)).update(filled(binding.own, value))
+        elif self._built_from_inputs:
             function = getattr(function(**filled(binding.own, value)), str(binding.method))
         arguments = filled(binding.arguments, value)
         placed = [arguments.pop(slot.name) for slot in binding.arguments if slot.positional]

@@ -64,6 +64,7 @@ def _candidates(call: Call, shifts: Sequence[Any]) -> Iterator[Conventions]:
 
     own, packed = call.conventions, call.names("cu_seqlens")
     shapes = ("rows", "tokens") if packed else ("rows", "column", "tokens")
+    keyed = call.names("group_ids") and call.parameters["group_ids"].name in ("index", "uid", "uids")
     choices: dict[str, Sequence[Any]] = {
         "shift": [x for x in shifts if not (packed and x == "logits")] if call.names("logits") else ["none"],
         "float32": (True,) if own.float32 else (False, True),
@@ -73,6 +74,7 @@ def _candidates(call: Call, shifts: Sequence[Any]) -> Iterator[Conventions]:
         "rewards_per_token": either(call.names("rewards")),
         "total_as_int": either(call.names("total_tokens", "total_rows")),
         "mask": ("float", "bool", "long") if call.names("mask", "advantage_mask") else ("float",),
+        "group_ids": ("array", "tensor") if keyed else ("tensor",),
         "wrapped": either(call.has_model),
     }
     for values in itertools.product(*choices.values()):

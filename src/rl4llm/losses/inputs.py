@@ -66,6 +66,8 @@ class Conventions:
     seed: int = 0
     advantages: Literal["rows", "column", "tokens"] = "rows"
     """The shape of `advantages`: rows, rows x 1, or rows x tokens."""
+    group_ids: Literal["tensor", "array"] = "tensor"
+    """Code that keys a dict by them needs an array: each entry of a tensor is a key of its own."""
     inverted: bool = False
     """Its `padding_mask` is 1 on the padding."""
     backward: bool = False
@@ -140,6 +142,8 @@ class Frame:
         if name == "cu_seqlens":
             return torch.tensor(np.r_[0, np.cumsum(self._packed.sum(1))], dtype=torch.int32)
         array = self._placed(name)
+        if name == "group_ids" and conventions.group_ids == "array":
+            return array.copy()
         if name == "advantages" and conventions.advantages == "column":
             array = array[:, None]
         elif name == "mask" and conventions.inverted:

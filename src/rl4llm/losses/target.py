@@ -203,14 +203,37 @@ class CannotShow(Exception):
 
 
 class Target(ABC):
-    """Loss code that can be run on scripted batches."""
+    """Loss code that can be run on scripted batches. Subclass it for code that is no function.
+
+    Pass an instance to `audit`, or name it as `file.py:name`.
+
+    Attributes:
+        traits: which parts of a script reach the code. Checks that need any other are skipped.
+        description: what the report says about it.
+
+    Example:
+        >>> from rl4llm.audit import Description, Feature, Outcome, Target, Traits, audit
+        >>> class Reinforce(Target):
+        ...     traits, description = Traits(frozenset({Feature.REWARDS})), Description("my trainer")
+        ...     def run(self, script):
+        ...         return Outcome(script.rewards[:, None] * script.mask / script.rows)
+        >>> audit(Reinforce()).identity.matches
+        ('reinforce',)
+    """
 
     traits: Traits
     description: Description
 
     @abstractmethod
     def run(self, script: Script) -> Outcome:
-        """Any exception but `CannotShow` counts as a crash of the audited code."""
+        """Run the code on one batch. Any exception but `CannotShow` counts as a crash of that code.
+
+        Args:
+            script: the batch, as NumPy arrays.
+
+        Returns:
+            Minus the loss's derivative in each token's log-probability, rows x tokens.
+        """
 
     def options(self) -> Sequence[Option]:
         return ()
@@ -228,6 +251,10 @@ class Target(ABC):
         return None
 
     def in_pieces(self, count: int, rows: int) -> Mapping[str, Target]:
-        """If it cuts batches up itself: for each option that says how, the target that makes `count`
-        micro-batches of so many `rows` in all."""
+        """If it cuts batches up itself: for each option that says how, the target set to cut so.
+
+        Args:
+            count: the number of micro-batches.
+            rows: the responses in all of them together.
+        """
         return {}

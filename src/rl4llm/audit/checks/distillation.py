@@ -15,6 +15,7 @@ from rl4llm.audit.checks.registry import check
 from rl4llm.audit.findings import Check, Example, Skip, cosine, example, gap, percent
 from rl4llm.audit.subject import TOLERANCE, Crash, Subject, remembered
 from rl4llm.audit.trials import batches, divergences
+from rl4llm.errors import Rl4llmError
 from rl4llm.losses.script import Floats, Script
 from rl4llm.losses.target import Feature
 
@@ -103,7 +104,7 @@ def _is_exchanged(named: divergences.Divergence | None) -> bool:
 def _exchanging_option(subject: Subject) -> str | None:
     for option in subject.target.options():
         for variant in option.variants[:2]:
-            with suppress(Crash, Skip):
+            with suppress(Crash, Skip, Rl4llmError):
                 if _is_exchanged(measured(Subject(variant())).divergence):
                     return option.name
     return None

@@ -11,6 +11,7 @@ from rl4llm.audit.checks.registry import check
 from rl4llm.audit.findings import Check, Skip, cosine, example, gap, scale
 from rl4llm.audit.subject import TOLERANCE, Crash, Subject
 from rl4llm.audit.trials import batches
+from rl4llm.errors import Rl4llmError
 from rl4llm.losses.script import Floats, Script
 from rl4llm.losses.target import Feature
 from rl4llm.plumbing.spelling import parse_call, parse_value
@@ -96,7 +97,7 @@ def _asked_for(subject: Subject, script: Script) -> bool:
         return bool(below)
     options = {option.name: option for option in subject.target.options()}
     for variant in (variant for name in below & options.keys() for variant in options[name].variants[:3]):
-        with suppress(Crash):
+        with suppress(Crash, Rl4llmError):
             if gap(Subject(variant()).expected_push(script), subject.expected_push(script)) > 0.1:
                 return True
     return False

@@ -14,6 +14,7 @@ import numpy as np
 
 from rl4llm.audit.checks import distillation
 from rl4llm.audit.checks.registry import check
+from rl4llm.audit.declared import never
 from rl4llm.audit.findings import Check, Skip, example, gap, moved, scale
 from rl4llm.audit.identity.expectation import difference
 from rl4llm.audit.subject import TOLERANCE, Crash, Subject, remembered
@@ -213,10 +214,14 @@ def _against_reference(subject: Subject, reference: Subject) -> Check:
         shown = example(
             f"the smallest batch found on which they differ{needs}", script, got, wanted, inputs=True
         )
-        return Check("fail", summary, f"{cause}.", size, shown, {"expected": name, "scale": factor})
+        found_here = Check("fail", summary, f"{cause}.", size, shown, {"expected": name, "scale": factor})
+        if script.mask.any(1).all():
+            return found_here
+        return replace(found_here, status="assumes", unless=never("masked-rows"))
 
     small = [staged for script in maker.small_batches() for _, staged in maker.conditions(script)]
     every = [*small, *draws.drawn(maker), *_far_apart(maker)]
+    every.sort(key=lambda script: not script.mask.any(1).all())
     if (finding := draws.search(maker, differs, every)) is not None:
         return finding
     if not any(compared):

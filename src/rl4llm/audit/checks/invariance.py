@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from rl4llm.audit.declared import SINGLE_TURN, never
 from rl4llm.audit.findings import Check, Example, Skip, Status, example, gap, moved, percent, scale
-from rl4llm.audit.subject import NO_ADVANTAGES, TOLERANCE, Subject, remembered
+from rl4llm.audit.subject import NO_ADVANTAGES, TOLERANCE, Crash, Subject, remembered
 from rl4llm.audit.trials import batches, draws
+from rl4llm.errors import Rl4llmError
 from rl4llm.losses.script import Role, Script
 
 Change = Callable[[Script], Script]
@@ -117,8 +119,19 @@ def unweighted(subject: Subject, *roles: Role) -> Status:
     that takes them and has one gradient whatever they are has probably lost its ratio.
     """
     script = subject.batch()
-    moved = (
-        batches.shifted(script, **dict.fromkeys(roles, x)) for x in (-3.0, 1.0, batches.noise(script, 3, 1))
-    )
-    used = any(gap(subject.weights(each), subject.weights(script)) > 1e-6 for each in moved)
-    return "assumes" if subject.traits.trainer or used else "warn"
+    offsets = (-3.0, 1.0, batches.noise(script, 3, 1))
+
+    def uses(each: Subject) -> bool:
+        with suppress(Crash, Skip):
+            others = (batches.shifted(script, **dict.fromkeys(roles, x)) for x in offsets)
+            return any(gap(each.weights(other), each.weights(script)) > 1e-6 for other in others)
+        return False
+
+    if subject.traits.trainer or uses(subject):
+        return "assumes"
+    # An option may switch the reweighting off.
+    variants = (variant for option in subject.target.options() for variant in option.variants[:4])
+    with suppress(Rl4llmError):
+        if any(uses(Subject(variant())) for variant in variants):
+            return "assumes"
+    return "warn"

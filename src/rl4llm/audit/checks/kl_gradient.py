@@ -18,6 +18,7 @@ from rl4llm.audit.declared import never
 from rl4llm.audit.findings import Check, Skip, cosine, example, gap, percent, scale
 from rl4llm.audit.subject import POLICY_GRADIENTS, Crash, Subject
 from rl4llm.audit.trials import batches
+from rl4llm.errors import Rl4llmError
 from rl4llm.losses.script import Floats, Ints, Script
 from rl4llm.losses.target import Feature
 
@@ -184,7 +185,7 @@ def _switch(subject: Subject) -> str | None:
     script = batches.shifted(script, ref=batches.noise(script, 0.5, 1))
     for option in subject.target.options():
         for variant in option.variants:
-            with suppress(Crash):
+            with suppress(Crash, Rl4llmError):
                 if np.abs(_kl_part(Subject(variant()), script)).max() > 1e-12:
                     return option.name
     return None

@@ -15,6 +15,7 @@ from rl4llm.audit.function.options import is_a_size, options_of
 from rl4llm.audit.function.watching import over_draws
 from rl4llm.audit.subject import KINDS, TOLERANCE, Crash, Subject
 from rl4llm.audit.trials import batches
+from rl4llm.errors import Rl4llmError
 from rl4llm.losses.call import Call
 from rl4llm.losses.script import Outcome, Script
 from rl4llm.losses.target import Description, Feature, Option, Target, Traits
@@ -87,8 +88,8 @@ class FunctionTarget(Target):
         script = Subject(critic).batch(3)
         script = batches.shifted(script, old=batches.noise(script, 1.0, 2))
         for variant in option.variants[:3]:
-            other = variant()
-            with suppress(Crash, Skip):
+            with suppress(Crash, Skip, Rl4llmError):
+                other = variant()
                 assert isinstance(other, FunctionTarget)
                 moves_policy = gap(Subject(other).weights(script), Subject(self).weights(script)) > 1e-6
                 if (
