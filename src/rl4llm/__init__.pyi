@@ -37,5 +37,7 @@ from .tasks.model import model_task as model_task
 from .tasks.multi_turn import multi_turn_task as multi_turn_task
 from .toy_language import default_testbed as default_testbed
 from .toy_language import eos_testbed as eos_testbed
+from .trainers.plugin import register_verl as register_verl
+from .trainers.plugin import trl_trainer as trl_trainer
 
 __version__: str
