@@ -25,5 +25,5 @@ def ran(monkeypatch):
             yield cell, run_cell(cell)
 
     monkeypatch.setattr(run, "run_locally", inline)
-    monkeypatch.setattr(run, "write_reports", lambda sweep, folder: ())
+    monkeypatch.setattr(run.Sweep, "write_folder", lambda sweep, folder: [])
     return cells

@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 
 from rl4llm.errors import TooLargeError, UsageError
 from rl4llm.estimators.catalogue import CATALOGUE
-from rl4llm.sweep.grid import read_grid
-from rl4llm.sweep.keys import AXES
+from rl4llm.sweep.grid import AXES, read_grid
 from rl4llm.sweep.plan import plan
 
 CLEAN = """# é

@@ -15,6 +15,7 @@ from typing import Any
 
 from rl4llm.errors import TooLargeError, UsageError
 from rl4llm.files.runs import find_run, split_choice
+from rl4llm.usercode.dependencies import users_modules
 from rl4llm.usercode.loading import names_in, source_of
 from rl4llm.usercode.neighbours import Place, module_file
 
@@ -116,6 +117,7 @@ class Unpacked:
 
     copies: Mapping[str, Mapping[str, str]]
     renames: Mapping[str, str]
+    root: Path | None = None
 
     def moved(self, key: str, value: Any) -> Any:
         """The value of this axis, naming the copies."""
@@ -134,7 +136,7 @@ class Unpacked:
 def unpacked(attachments: Mapping[str, Sequence[Attachment]]) -> Iterator[Unpacked]:
     """Afterwards no module of theirs stays imported, since the next cell may bring another version."""
     sent = [(key, each) for key, own in attachments.items() for each in own if not each.installed]
-    if not sent:
+    if not attachments:
         yield Unpacked({}, {})
         return
     with _IMPORTING, tempfile.TemporaryDirectory(prefix="rl4llm-") as temporary:
@@ -151,7 +153,7 @@ def unpacked(attachments: Mapping[str, Sequence[Attachment]]) -> Iterator[Unpack
             renames |= {main: attachment.written, f"{folder}{os.sep}": ""}
         before = set(sys.modules)
         try:
-            yield Unpacked(copies, renames)
+            yield Unpacked(copies, renames, root)
         finally:
             _forget(str(root), set(sys.modules) - before)
 
@@ -163,7 +165,11 @@ def _forget(root: str, names: set[str]) -> None:
             str(place).startswith(root) for place in (found.get("__file__"), *found.get("__path__", ()))
         )
 
-    for name in list(filter(is_theirs, names)):
+    # A package with compiled parts cannot be loaded twice.
+    elsewhere = users_modules(names)
+    compiled = {name.partition(".")[0] for name, file in elsewhere.items() if not file.endswith(".py")}
+    tops = {name.partition(".")[0] for name in elsewhere} - compiled
+    for name in [name for name in names if is_theirs(name) or name.partition(".")[0] in tops]:
         del sys.modules[name]
     sys.path[:] = [place for place in sys.path if not str(place).startswith(root)]
     for place in [place for place in sys.path_importer_cache if str(place).startswith(root)]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -13,24 +14,31 @@ from rl4llm.options import arguments
 from rl4llm.report.data import plain
 from rl4llm.sweep.attachments import Attachment, Unpacked, unpacked
 from rl4llm.sweep.grid import SET
+from rl4llm.usercode.dependencies import recorded, running_code
 from rl4llm.usercode.loading import describe
 
 # Of a stored cell. Those of format 1 count no rollouts, and so stand in for none of these.
 FORMAT = 2
+# As on Dask's workers. Threads would compete with the other workers, and change the order of sums.
+ONE_THREAD = dict.fromkeys(
+    ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"), "1"
+)
+_SET_FOR_WORKERS = (*ONE_THREAD, "TMPDIR", "PYTHONSAFEPATH", "PYTHONUNBUFFERED", "PYTHONWARNINGS")
 
 
 @dataclass(frozen=True)
 class Cell:
-    """`options` has one value of each axis that matters to this estimator."""
+    """`options` has one value of each axis that matters to this estimator. `code` is a hash of rl4llm's."""
 
     command: str
     options: Mapping[str, Any]
     attachments: Mapping[str, Sequence[Attachment]]
+    code: str
     version: str = field(default_factory=lambda: rl4llm.__version__)
 
     @property
     def identity(self) -> dict[str, Any]:
-        """All that the result depends on."""
+        """All that the result is known to depend on before it is computed."""
         files = {key: [each.digest for each in own] for key, own in self.attachments.items()}
         return {
             "format": FORMAT,
@@ -47,10 +55,11 @@ class Cell:
 
 @dataclass(frozen=True)
 class Outcome:
-    """The rows of the command's JSON, or why there are none."""
+    """The rows of the command's JSON, or why there are none, and what else they were computed from."""
 
     rows: Sequence[Mapping[str, Any]] = ()
     error: str | None = None
+    dependencies: Mapping[str, str] | None = None
 
 
 CRASHED = Outcome(
@@ -61,17 +70,24 @@ CRASHED = Outcome(
 def run_cell(cell: Cell) -> Outcome:
     if cell.version != rl4llm.__version__:
         return Outcome(error=f"its worker has rl4llm {rl4llm.__version__}: install {cell.version} there")
+    if cell.code != running_code():
+        return Outcome(error="its worker runs other code of rl4llm: install the same there, and restart it")
     with unpacked(cell.attachments) as here:
+        options = {key: here.moved(key, value) for key, value in cell.options.items()}
         try:
-            rows = _rows(cell.command, {key: here.moved(key, value) for key, value in cell.options.items()})
+            rows, dependencies = recorded(
+                lambda: _rows(cell.command, options),
+                users_code=bool(cell.attachments),
+                own=here.root,
+                unwatched=_SET_FOR_WORKERS,
+            )
         except (Exception, SystemExit) as error:
             return Outcome(error=explain(error, here))
-    return Outcome(
-        [
-            {key: here.restored(value) if isinstance(value, str) else value for key, value in row.items()}
-            for row in plain(rows)
-        ]
-    )
+    restored = [
+        {key: here.restored(value) if isinstance(value, str) else value for key, value in row.items()}
+        for row in plain(rows)
+    ]
+    return Outcome(restored, dependencies=dependencies)
 
 
 def explain(error: BaseException, here: Unpacked) -> str:
@@ -94,7 +110,7 @@ def _rows(command: str, given: dict[str, Any]) -> list[dict[str, Any]]:
     curves, seeds = "records" in options, [options.pop("seed", 0)]
     options = {"records": 1} | options
     (run,) = rl4llm.train(estimator, task, seeds=seeds, settings=settings, **options).runs
-    return [
-        {"kl": run.kl, "beta": run.beta} | {key: value for key, value in row.items() if key != "method"}
-        for row in run.rows(every_step=curves)
-    ]
+    facts = {"kl": run.kl, "beta": run.beta}
+    if batch := run.groups_per_batch:
+        facts["groups_per_batch"] = "inf" if batch == math.inf else batch
+    return [facts | {key: value for key, value in row.items() if key != "method"} for row in run.rows(curves)]

@@ -11,6 +11,7 @@ from typing import Any
 
 from rl4llm.errors import UsageError
 from rl4llm.sweep.cell import CRASHED, Cell, Outcome, run_cell
+from rl4llm.usercode.dependencies import fingerprints
 from rl4llm.usercode.loading import describe
 
 CONNECT_SECONDS = 10
@@ -27,19 +28,29 @@ def check_scheduler(address: str) -> None:
         raise UsageError("--scheduler needs Dask: pip install 'rl4llm[sweep]'")
 
 
-def run_on_cluster(
-    cells: Sequence[Cell], address: str, say: Callable[[str], object]
-) -> Generator[tuple[Cell, Outcome], None, None]:
-    """Each cell with its outcome, as they finish. Dask itself runs again what a dead worker held."""
+def _connected(address: str) -> Any:
     from distributed import Client
 
     try:
-        client = Client(address, timeout=CONNECT_SECONDS, set_as_default=False, direct_to_workers=False)
+        return Client(address, timeout=CONNECT_SECONDS, set_as_default=False, direct_to_workers=False)
     except (OSError, RuntimeError, TypeError) as error:
         raise UsageError(
             f"cannot reach a Dask scheduler at {address} ({describe(error)}): start one, or check the address"
         ) from error
-    with client:
+
+
+def fingerprints_on_cluster(keys: Sequence[str], address: str) -> list[dict[str, str | None]]:
+    """Each worker's, since it is their files and packages that cells use; this machine's if none answers."""
+    with _connected(address) as client:
+        found = client.run(fingerprints, keys, on_error="ignore")
+    return list(found.values()) or [fingerprints(keys)]
+
+
+def run_on_cluster(
+    cells: Sequence[Cell], address: str, say: Callable[[str], object]
+) -> Generator[tuple[Cell, Outcome], None, None]:
+    """Each cell with its outcome, as they finish. Dask itself runs again what a dead worker held."""
+    with _connected(address) as client:
         try:
             # A cell that kills its worker takes its neighbours down too, so each suspect gets a run alone.
             suspects = []

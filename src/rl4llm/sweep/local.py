@@ -16,13 +16,9 @@ from unittest.mock import patch
 
 from loky import ProcessPoolExecutor
 
-from rl4llm.sweep.cell import CRASHED, Cell, Outcome, run_cell
+from rl4llm.sweep.cell import CRASHED, ONE_THREAD, Cell, Outcome, run_cell
 
 ATTEMPTS = 3
-# As on Dask's workers. Threads would compete with the other workers, and change the order of sums.
-ONE_THREAD = dict.fromkeys(
-    ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"), "1"
-)
 
 
 def run_locally(cells: Sequence[Cell], workers: int) -> Generator[tuple[Cell, Outcome], None, None]:

@@ -15,6 +15,7 @@ from rl4llm.sweep.attachments import Attachment, attach, locate, unpacked
 from rl4llm.sweep.cell import Cell, explain
 from rl4llm.sweep.grid import SET, Grid
 from rl4llm.tasks.catalogue import TASKS
+from rl4llm.usercode.dependencies import own_code
 from rl4llm.usercode.loading import load_object, names_a_file
 
 _ON_POLICY = {"lag": 0, "temperature": 1, "top_k": None, "sampler_noise": 0}
@@ -52,6 +53,7 @@ def plan(grid: Grid) -> list[Point]:
     if "advantage" in grid.axes and "advantage" not in known:
         raise resolver.no_effect("advantage", grid.axes["estimator"])
     sweeps_samplers = any(len(grid.axes.get(key, ())) > 1 for key in _ON_POLICY)
+    code = own_code()
     points: dict[tuple[Any, ...], Point] = {}
     for combination in itertools.product(*grid.axes.values()):
         labels = _without_idle(grid.command, dict(zip(grid.axes, combination, strict=True)))
@@ -61,7 +63,7 @@ def plan(grid: Grid) -> list[Point]:
             # With nothing to correct, every correction gives the one result.
             options.pop("correction", None)
         needs = {key: attached[key, value] for key, value in options.items() if (key, value) in attached}
-        points.setdefault(tuple(labels.values()), Point(labels, Cell(grid.command, options, needs)))
+        points.setdefault(tuple(labels.values()), Point(labels, Cell(grid.command, options, needs, code)))
     return list(points.values())
 
 

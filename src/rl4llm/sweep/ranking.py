@@ -7,14 +7,15 @@ from dataclasses import dataclass, replace
 from statistics import median
 from typing import Any
 
-from rl4llm.sweep.result import Standing
+from rl4llm.methods.report import EQUAL_COST
+from rl4llm.plumbing.spelling import parse_call
 
 HIGHEST, LOWEST, NEAREST_ONE = "highest", "lowest", "nearest to 1"
 # The figures that can rank each command's rows, and which value is best.
 FIGURES = {
     "compare": {
         "useful_snr": HIGHEST, "snr": HIGHEST, "cosine": HIGHEST, "variance": LOWEST, "scale": NEAREST_ONE,
-        "useful_snr_per_rollout": HIGHEST,
+        "useful_snr_per_rollout": HIGHEST, "efficiency": HIGHEST, "headroom": LOWEST,
     },
     "train": {
         "kl_to_optimal": LOWEST, "reward": HIGHEST, "gold_reward": HIGHEST, "kl_to_ref": LOWEST,
@@ -26,20 +27,61 @@ FIGURES = {
 RELATIVE_TIE = 1e-8
 # A KL that should be 0 comes out as anything below this.
 KL_TIE = 1e-12
-# Costs within this factor are equal.
-EQUAL_COST = 1.01
 # More rollouts buy nothing in these.
-_FREE_OF_COST = ("useful_snr_per_rollout", "cosine", "scale")
+_FREE_OF_COST = ("useful_snr_per_rollout", "efficiency", "headroom", "cosine", "scale")
+
+
+def label_of(estimator: str) -> str:
+    return str(parse_call(estimator)[1].get("label", estimator))
+
+
+@dataclass(frozen=True)
+class Standing:
+    """How often one choice is best, over all settings or over those with one value of another axis.
+
+    A *choice* is a value of the ranked axis, and a *setting* is one value of every other axis.
+
+    Attributes:
+        estimator: the choice, if it is estimators that are ranked; otherwise None.
+        axis, value: None for all settings.
+        settings: how many it is ranked in.
+        best: in how many of those none is better. `share` is best/settings.
+        alone: as `best`, without the ties.
+        median: of its figure.
+        choice: the value of the ranked axis.
+    """
+
+    estimator: str | None
+    axis: str | None
+    value: Any
+    settings: int
+    best: int
+    alone: int
+    median: float | None
+    choice: Any
+
+    @property
+    def label(self) -> str:
+        """The choice as tables and figures show it: an estimator by its `label`, if it was given one."""
+        return label_of(self.estimator) if self.estimator else str(self.choice)
+
+    @property
+    def share(self) -> float | None:
+        return self.best / self.settings if self.settings else None
 
 
 @dataclass(frozen=True)
 class Entry:
-    """One choice's figure in one setting, and the rollouts that it was allowed for it."""
+    """One choice's figure in one setting, the rollouts that it was allowed for it, and its batch.
+
+    A `batch` is a number of groups or "inf". With None the figure holds for any.
+    """
 
     labels: Mapping[str, Any]
     value: float
     stderr: float
     rollouts: float | None = None
+    batch: int | str | None = None
     best: bool = False
     alone: bool = False
 
@@ -51,14 +93,24 @@ def entry(labels: Mapping[str, Any], row: Mapping[str, Any], figure: str) -> Ent
     stderr = (row.get("stderr") or {}).get(figure) or row.get(f"{figure}_stderr") or 0.0
     # A run that its budget stopped has left less than one step of it unspent.
     budgeted = labels.get("budget") and not labels.get("steps") and row.get("rollouts")
-    return Entry(labels, row[figure], stderr, labels["budget"] if budgeted else row.get("rollouts"))
+    rollouts = labels["budget"] if budgeted else row.get("rollouts")
+    return Entry(labels, row[figure], stderr, rollouts, row.get("groups_per_batch"))
 
 
 def _settings(entries: Iterable[Entry], rank: str) -> list[list[Entry]]:
     settings = defaultdict(list)
     for each in entries:
         settings[tuple(value for key, value in each.labels.items() if key != rank)].append(each)
-    return list(settings.values())
+    return [own for rivals in settings.values() for own in _by_batch(rivals)]
+
+
+def _by_batch(rivals: list[Entry]) -> list[list[Entry]]:
+    """Each batch is a setting of its own, if it has rivals. A figure that holds for any batch is in each."""
+    batches = dict.fromkeys(each.batch for each in rivals if each.batch is not None)
+    if len(batches) < 2:
+        return [rivals]
+    parts = ([each for each in rivals if each.batch in (None, batch)] for batch in batches)
+    return [own for own in parts if len(own) > 1]
 
 
 def unequal_costs(entries: Iterable[Entry], figure: str, rank: str) -> list[tuple[Entry, Entry]]:

@@ -1,22 +1,70 @@
-"""A sweep as sentences, tables, JSON, CSV and a page."""
+"""A sweep in sentences and tables."""
+
+from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import asdict
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from rl4llm.plumbing.disk import write_text
-from rl4llm.report import terminal
-from rl4llm.report.data import flatten, to_json, write_csv
-from rl4llm.report.summary import Summary, data_frame
-from rl4llm.report.terminal import Table
-from rl4llm.sweep.ranking import FIGURES
-from rl4llm.sweep.result import Standing, Sweep
+from rl4llm.report.document import Block, Bullets, Chart, Details, Document, Paragraph, Table, figure
+from rl4llm.sweep.ranking import FIGURES, Standing
 
-_REPORTS = ("sweep.csv", "summary.csv", "sweep.json", "sweep.png", "sweep.html")
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from rl4llm.sweep.result import Sweep
+
 # The terminal shows this many errors, and an axis of at most this many values; the files have all.
 _SHOWN_ERRORS, _SHOWN_VALUES = 5, 8
+_MEANINGS = {
+    "efficiency": "efficiency is the useful SNR per rollout of a step whose prompts are drawn at random, so "
+    "it counts the variance between prompts.",
+}
+
+
+def sweep_document(sweep: Sweep) -> Document:
+    every, errors = tables(sweep), failures(sweep)
+    blocks: list[Block] = [table for table in every if len(table.header) <= 1 + _SHOWN_VALUES]
+    blocks += map(Paragraph, notes(sweep))
+    blocks += [Paragraph(error, "bad") for error in errors[:_SHOWN_ERRORS]]
+    if more := errors[_SHOWN_ERRORS:]:
+        blocks += [
+            Paragraph(f"{len(more):,} more errors are in sweep.csv."),
+            Details("More errors", [Bullets(more)]),
+        ]
+    if key := swept_number(sweep):
+        blocks.append(
+            Chart(lambda: _drawn(sweep, key), f"{sweep.judged_by} against {key}, for each estimator")
+        )
+    blocks.append(
+        Chart(lambda: _drawn(sweep, None), f"How often each {sweep.rank} is best by {sweep.judged_by}")
+    )
+    if wide := [table for table in every if len(table.header) > 1 + _SHOWN_VALUES]:
+        blocks.append(Details("Keys with many values", wide))
+    return Document(heading(sweep), blocks)
+
+
+def _drawn(sweep: Sweep, key: str | None) -> Figure:
+    from rl4llm.sweep.figure import curves_figure, standings_figure  # Matplotlib is slow to import.
+
+    return curves_figure(sweep, key, varied(sweep)) if key else standings_figure(sweep)
+
+
+def varied(sweep: Sweep) -> dict[str, list[Any]]:
+    """The values of each key that has several among the cells with a figure, but seeds and estimators."""
+    keys = [key for each in sweep.entries[:1] for key in each.labels if key != "estimator"]
+    found = {key: list(dict.fromkeys(each.labels[key] for each in sweep.entries)) for key in keys}
+    return {key: values for key, values in found.items() if len(values) > 1 and not key.endswith("seed")}
+
+
+def swept_number(sweep: Sweep) -> str | None:
+    """The key to draw the figure against: the ranked one if it is numeric, or that with the most numbers."""
+    counts = {
+        key: sum(value is not None for value in values)
+        for key, values in varied(sweep).items()
+        if all(value in (None, "inf") or type(value) in (int, float) for value in values)
+    }
+    numeric = [key for key in counts if counts[key] > 1]
+    return sweep.rank if sweep.rank in numeric else max(numeric, key=counts.__getitem__, default=None)
 
 
 def heading(sweep: Sweep) -> str:
@@ -39,7 +87,7 @@ def tables(sweep: Sweep) -> list[Table]:
             _out_of(each),
             "-" if each.share is None else f"{each.share:.0%}",
             str(each.alone),
-            terminal.figure(each.median),
+            figure(each.median),
         ]
         for each in order
     ]
@@ -57,6 +105,7 @@ def notes(sweep: Sweep) -> list[str]:
         *sweep.notes,
         f"Best is the {FIGURES[sweep.command][sweep.judged_by]} {sweep.judged_by} over all prompts. "
         f"A setting is one value of every key but {sweep.rank}.",
+        *([_MEANINGS[sweep.judged_by]] if sweep.judged_by in _MEANINGS else []),
         "Figures that differ by rounding, or by under two standard errors where sampled, tie. A tie counts "
         "for each, but not under 'alone'.",
     ]
@@ -78,78 +127,3 @@ def failures(sweep: Sweep) -> list[str]:
         f"{name} failed in {count:,} cell{'s' * (count > 1)}: {error}"
         for (name, error), count in counts.items()
     ]
-
-
-def sweep_summary(sweep: Sweep) -> Summary:
-    errors = failures(sweep)
-    if len(errors) > _SHOWN_ERRORS:
-        errors[_SHOWN_ERRORS:] = [f"{len(errors) - _SHOWN_ERRORS:,} more errors are in sweep.csv."]
-    shown = [table for table in tables(sweep) if len(table.header) <= 1 + _SHOWN_VALUES]
-    return Summary(heading(sweep), shown, [*notes(sweep), *errors])
-
-
-def _summary_rows(sweep: Sweep) -> list[dict[str, Any]]:
-    return [
-        {"figure": sweep.judged_by, **asdict(each), "share": each.share, "rank": sweep.rank}
-        for each in sweep.summary
-    ]
-
-
-def as_json(sweep: Sweep) -> str:
-    facts = (
-        "command",
-        "complete",
-        "cells",
-        "computed",
-        "reused",
-        "failed",
-        "changed",
-        "notes",
-        "rank",
-        "unequal_cost",
-    )
-    return to_json(
-        **{name: getattr(sweep, name) for name in facts},
-        figure=sweep.judged_by,
-        summary=_summary_rows(sweep),
-        rows=sweep.rows,
-    )
-
-
-def _table_rows(sweep: Sweep) -> list[Mapping[str, Any]]:
-    """Flat, with `error` as the last column whichever cells failed."""
-    rows = [flatten(row) for row in sweep.rows]
-    columns = dict.fromkeys(key for row in rows for key in row if key != "error")
-    return [columns | rows[0], *rows[1:]]
-
-
-def sweep_frame(sweep: Sweep) -> Any:
-    return data_frame(_table_rows(sweep))
-
-
-def remove_reports(folder: Path) -> None:
-    for name in _REPORTS:
-        if (folder / name).is_file():
-            (folder / name).unlink()
-
-
-def write_reports(sweep: Sweep, folder: Path) -> tuple[Path, ...]:
-    from rl4llm.report.page import write_page
-    from rl4llm.report.style import inline_svg, save
-
-    table, summary, data, picture, page = (folder / name for name in _REPORTS)
-    write_csv(table, _table_rows(sweep))
-    write_csv(summary, _summary_rows(sweep))
-    write_text(data, as_json(sweep))
-    save(drawing := sweep.figure(), picture)
-    write_page(
-        page,
-        "sweep.html",
-        title=f"How often each {sweep.rank} is best by {sweep.judged_by}",
-        heading=heading(sweep),
-        tables=tables(sweep),
-        notes=notes(sweep),
-        failures=failures(sweep),
-        svg=inline_svg(drawing),
-    )
-    return table, summary, data, picture, page

@@ -1,8 +1,12 @@
-"""A sweep's memory: one JSON file per cell, named by a hash of all that its result depends on."""
+"""A sweep's memory: one JSON file per cell, named by a hash of its options and of the files that it brought.
+
+The file lists what else the cell turned out to depend on, and is reused only while all of that is unchanged.
+"""
 
 import json
 import sys
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +15,11 @@ from rl4llm.plumbing.disk import output_folder, write_text
 from rl4llm.sweep.cell import FORMAT, Cell, Outcome
 from rl4llm.sweep.grid import Grid
 from rl4llm.sweep.ranking import FIGURES
+from rl4llm.usercode.dependencies import changes
 
+EARLIER = "the version of rl4llm"
+# Gives the present fingerprints of some dependencies, on each machine that would compute the cells.
+Look = Callable[[Sequence[str]], Sequence[Mapping[str, str | None]]]
 _NUMBERS = {"rollouts", *(name + end for own in FIGURES.values() for name in own for end in ("", "_stderr"))}
 
 
@@ -37,12 +45,32 @@ class Store:
         if stored.get("key") != key or not isinstance(rows, list) or not isinstance(error, str | None):
             return None
         whole = all(map(_is_row, rows))
-        return Outcome(rows, error) if whole and (error or (rows and rows[-1]["prompt"] == "all")) else None
+        if not whole or not (error or (rows and rows[-1]["prompt"] == "all")):
+            return None
+        used = stored.get("dependencies")
+        listed = (
+            isinstance(used, dict)
+            and "rl4llm" in used
+            and all(isinstance(each, str) for each in used.values())
+        )
+        return Outcome(rows, error, used if listed else None)
+
+    def reusable(self, keys: Iterable[str], look: Look) -> tuple[dict[str, Outcome], Counter[str]]:
+        """The stored outcomes that still hold, and how many cells used each thing that has changed."""
+        stored = {key: found for key in keys if (found := self.load(key)) and not found.error}
+        used = {name for each in stored.values() for name in each.dependencies or ()}
+        machines, kept, causes = look(sorted(used)) if used else [], {}, Counter[str]()
+        for key, outcome in stored.items():
+            if outcome.dependencies is None:
+                causes[EARLIER] += 1
+            elif found := [each for now in machines for each in changes(outcome.dependencies, now)]:
+                causes.update(dict.fromkeys(found, 1))
+            else:
+                kept[key] = outcome
+        return kept, causes
 
     def save(self, cell: Cell, outcome: Outcome) -> None:
-        self._write(
-            cell.key, {"key": cell.key, **cell.identity, "rows": outcome.rows, "error": outcome.error}
-        )
+        self._write(cell.key, {"key": cell.key, **cell.identity, **vars(outcome)})
 
     def begin(self, grid: Grid, cells: Sequence[Cell]) -> tuple[str, ...]:
         """Record what is about to be run, and name what has changed since the last time."""
@@ -58,11 +86,7 @@ class Store:
         return (
             *(f"the grid's {key}" for key in now | before if now.get(key) != before.get(key)),
             *(name for name, digest in digests.items() if files.get(name, digest) != digest),
-            *(
-                ["the version of rl4llm"]
-                if (last.get("version"), last["format"]) != (cells[0].version, FORMAT)
-                else []
-            ),
+            *([EARLIER] if (last.get("version"), last["format"]) != (cells[0].version, FORMAT) else []),
         )
 
     def _read(self, name: str) -> Mapping[str, Any]:
