@@ -104,9 +104,16 @@ def test_a_normaliser_on_penalised_rewards_comes_to_the_optimum_and_to_no_collap
 
 def test_the_optimum_is_not_called_a_root_of_whitened_rewards_to_go():
     task = rl4llm.make_task("eos", vocab=3, length=2, targets=[0])
-    at, chosen = rl4llm.optimal_policy(task, 0.5), rl4llm.estimator("reinforce++", kl="k1-reward")
+    at = rl4llm.optimal_policy(task, 0.5)
+    chosen = rl4llm.estimator("reinforce++", kl="k1-reward", groups_per_batch=1)
     assert rl4llm.moments(task, chosen, group_size=2, at=at, route="all-groups").signal[0] > 1e-6
-    assert rl4llm.fixed_point("reinforce++", "eos").rows[0].kl_to_optimal is None
+    assert rl4llm.fixed_point("reinforce++", "eos", groups_per_batch=1).rows[0].kl_to_optimal is None
+
+
+def test_in_a_large_batch_whitening_only_rescales_the_update_so_the_optimum_is_a_root():
+    row = rl4llm.fixed_point("reinforce++", "eos", length=2).row("reinforce++")
+    assert row.converged
+    assert row.kl_to_optimal < 1e-10
 
 
 def test_a_normaliser_over_the_batch_gets_a_large_one():

@@ -21,9 +21,9 @@ from rl4llm.estimators.bound import BoundEstimator
 from rl4llm.estimators.catalogue import BASIC, CATALOGUE
 from rl4llm.estimators.estimator import Estimator
 from rl4llm.estimators.resolver import PIECES, EstimatorLike
-from rl4llm.exact.engine import sample_blocks
 from rl4llm.exact.response.base import TaskPolicies
 from rl4llm.exact.results import NoRoute
+from rl4llm.exact.sampling import sample_blocks
 from rl4llm.options import takes_options
 from rl4llm.plumbing.progress import working
 from rl4llm.plumbing.values import listed

@@ -14,7 +14,7 @@ from rl4llm.core.draws import INDEPENDENT
 from rl4llm.core.policy import Policy
 from rl4llm.estimators.estimator import Estimator
 from rl4llm.exact.engine import measure
-from rl4llm.exact.figures import COST, HEADLINE, Figures, figures
+from rl4llm.exact.figures import COST, HEADLINE, Figures, figures, jackknife_error
 from rl4llm.exact.response.base import TaskPolicies
 from rl4llm.exact.results import Estimate, Moments, written_out
 from rl4llm.exact.truth import Truth
@@ -308,7 +308,7 @@ def _add_efficiency(truth: Truth, moments: Moments, found: Figures) -> None:
                 spread(estimate),
             )
             replicas.append((between, along * abs(along) / truth.square[-1] / total / cost))
-        of_between, of_overall = np.sqrt(len(replicas) - 1) * np.std(replicas, axis=0)
+        of_between, of_overall = jackknife_error(np.array(replicas))
         of_cost = overall * np.linalg.norm(weights * errors["rollouts"][:-1][trained]) / cost
         errors["efficiency"] = np.append(errors["useful_snr_per_rollout"][:-1], np.hypot(of_overall, of_cost))
         errors["between_prompts"] = np.full(len(trained) + 1, of_between)

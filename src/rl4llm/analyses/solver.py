@@ -19,8 +19,7 @@ from rl4llm.core.task import Task
 from rl4llm.estimators.bound import BoundEstimator
 from rl4llm.estimators.edges import IMPOSSIBLE
 from rl4llm.estimators.estimator import Estimator
-from rl4llm.exact.engine import any_route
-from rl4llm.exact.group.linear import Linear
+from rl4llm.exact.engine import any_route, is_linear
 from rl4llm.exact.group.weighing import Weighing, seconds_per_group
 from rl4llm.exact.response.base import TaskPolicies
 from rl4llm.exact.results import NoRoute
@@ -149,7 +148,8 @@ class Problem:
         weights, shares = route.token_means()
         if bound.state_weights is not None:
             weights = weights + shares * bound.state_weights
-        return weights, shares, isinstance(route, Linear)
+        # Whitening divides by the spread of the rewards, which moves with the pass rate.
+        return weights, shares, is_linear(route) and self.estimator.whiten is None
 
 
 def pull(problem: Problem, policy: Policy) -> Pull:
