@@ -163,3 +163,15 @@ def test_a_verdict_says_when_it_rests_on_some_prompts_only():
     assert said(found)["rloo"] == "unbiased (judged on prompt 1 only)."
     assert math.isfinite(found.row("rloo").efficiency)
     assert found.row("rloo", 0).reason in str(found)
+
+
+def test_a_function_that_keeps_state_starts_each_measurement_afresh():
+    seen = []
+
+    def running(rewards):
+        seen.append(rewards.mean())
+        return rewards - np.mean(seen)
+
+    among = rl4llm.compare(running, length=2, group_size=[2, 4], samples=32).row("running", group_size=4)
+    assert (among.exact, seen) == (False, [])
+    assert among == rl4llm.compare(running, length=2, group_size=4, samples=32).row("running")

@@ -1,7 +1,7 @@
 """Stratified and lattice groups: the sampler, and the exact routes against a brute force of their own."""
 
 import itertools
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
@@ -9,6 +9,7 @@ import pytest
 import rl4llm
 from rl4llm.core.draws import pick, points
 from rl4llm.core.policy import Policies
+from rl4llm.estimators.advantages.base import Advantage, Structure
 from rl4llm.estimators.catalogue import CATALOGUE, turns
 from rl4llm.exact.results import NoRoute
 from tests import oracle
@@ -212,3 +213,31 @@ def test_long_responses_do_not_run_out_of_bits(probs):
     late = np.array(tokens[100:])
     assert np.bincount(late.ravel()) / late.size == pytest.approx(probs, abs=4e-3)
     assert (late[1:] == late[:-1]).mean() == pytest.approx(np.dot(probs, probs), abs=4e-3)
+
+
+@dataclass(frozen=True)
+class LateLeaveOneOut(Advantage):
+    """RLOO's baseline once the prefix lies inside one stratum, and a fixed level before."""
+
+    level: float
+    structure = Structure(frozenset({"distributions", "tokens"}), separable=True)
+
+    def __call__(self, batch):
+        size, probs = batch.rewards.shape[-1], np.exp(batch.distributions[..., 2, :])
+        own, below = (
+            np.take_along_axis(each, batch.tokens.clip(0)[..., None], -1)[..., 0]
+            for each in (probs, probs.cumsum(-1) - probs)
+        )
+        width = own.cumprod(-1) / own
+        low = (width * below).cumsum(-1) - width * below
+        inside = np.floor(size * low + 1e-12) >= np.ceil(size * (low + width) - 1e-12) - 1
+        others = (batch.rewards.sum(-1, keepdims=True) - batch.rewards) / (size - 1)
+        return batch.rewards[..., None] - np.where(inside, others[..., None], self.level)
+
+
+def test_baselines_that_keep_the_gain_without_the_bias():
+    late = rl4llm.Estimator(LateLeaveOneOut(rl4llm.metrics.expected_reward(rl4llm.make_task()).mean()))
+    found = rl4llm.compare([late, "other-prompts", "rloo"], draw="stratified")
+    assert [cell.overall.useful_snr for cell in found.cells] == pytest.approx([0.946, 1.079, 0.876], abs=5e-4)
+    for row in found.rows[:10]:
+        assert (row.exact, row.scale, row.cosine) == (True, pytest.approx(1), pytest.approx(1))

@@ -76,9 +76,11 @@ def _candidates(
     )
     lengths = [{"length": each} for each in _LENGTHS if built_in and each < setting.task.language.length]
     draws = [{"draw": INDEPENDENT}] * (conditions.draw != INDEPENDENT)
-    batches = [{"groups_per_batch": each} for each in (math.inf, 1) if estimator.batch not in (None, each)]
+    # One group is a poor stand-in for a batch, so it is offered only where the large batch must be drawn.
+    limits = (math.inf, 1) if estimator.others_shown else (math.inf,)
+    batches = [{"groups_per_batch": each} for each in limits if estimator.batch not in (None, each)]
     terms = [{"kl": "k3-loss", "beta": estimator.beta}] * bool(estimator.reward_kl)
-    yield from (*batches[:-1], *sizes, *lengths, *batches[-1:], *terms, *draws)
+    yield from (*batches[:1], *sizes, *lengths, *batches[1:], *terms, *draws)
     together: dict[str, Any] = {}
     for group in (batches, sizes, lengths, draws):
         if group and len(together := together | group[-1]) > 1:

@@ -10,7 +10,7 @@ import numpy as np
 from rl4llm import metrics
 from rl4llm.analyses.fixed_points_report import fixed_points_document
 from rl4llm.analyses.solver import Problem, Rest, polish, pull, solve
-from rl4llm.analyses.verdicts import names
+from rl4llm.analyses.verdicts import batches, names
 from rl4llm.core.arrays import Array
 from rl4llm.core.optimum import SMALLEST_BETA, optimal_policy
 from rl4llm.core.policy import Policies, Policy
@@ -187,12 +187,12 @@ def fixed_point(
         notes.append(
             f"A control changes only the noise, so {names(controlled)} would end here without it too."
         )
-    for estimator in (each.for_expected_update() for each in chosen):
+    followed = [each.for_expected_update() for each in chosen]
+    for estimator in followed:
         kind = estimator.kl.kind if estimator.kl else None
         blank = FixedPoint(
             estimator.name, "all", group_size, kind, estimator.beta, groups_per_batch=estimator.batch
         )
-        notes += filter(None, [estimator.batch_note])
         try:
             rest, others, note = _roots(Problem(task, estimator, group_size))
             with np.errstate(all="ignore"):
@@ -206,7 +206,7 @@ def fixed_point(
             continue
         rows += _rows(task, blank, rest, others, note)
         policies[estimator.name] = rest.policy
-    return FixedPoints(tuple(rows), task, policies, tuple(notes))
+    return FixedPoints(tuple(rows), task, policies, (*batches(followed), *notes))
 
 
 def _roots(problem: Problem) -> tuple[Rest, list[Rest], str | None]:

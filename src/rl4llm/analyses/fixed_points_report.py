@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from rl4llm.analyses.comparison_report import describe
-from rl4llm.analyses.verdicts import batches
 from rl4llm.report.document import Bullets, Chart, Document, Paragraph, Table, figure
 
 if TYPE_CHECKING:
@@ -24,7 +23,6 @@ KEY = (
 
 def fixed_points_document(found: FixedPoints) -> Document:
     overall = [row for row in found.rows if row.prompt == "all"]
-    notes = [*batches((row.estimator, row.groups_per_batch) for row in overall), *found.notes]
     return Document(
         "Where training with each estimator ends",
         [
@@ -32,7 +30,7 @@ def fixed_points_document(found: FixedPoints) -> Document:
             _table(found),
             Paragraph(KEY, "quiet"),
             *(Paragraph(f"{row.estimator}: {_sentence(row, found)}") for row in overall),
-            Bullets(notes),
+            Bullets(found.notes),
             Chart(
                 lambda: _figure(found),
                 "Reward against KL to the reference where each ends, beside those of π*",

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any
@@ -19,6 +20,7 @@ from rl4llm.exact.response.base import TaskPolicies
 from rl4llm.exact.results import Estimate, Moments, written_out
 from rl4llm.exact.truth import Truth
 from rl4llm.exact.twin import headroom
+from rl4llm.usercode.state import untouched
 
 # The keys that are null, not left out, where they have no value.
 _ALWAYS = (*HEADLINE, *COST, "efficiency", "headroom")
@@ -47,7 +49,16 @@ class Row:
         snr: ‖E ĝ‖²/variance. It counts bias as signal, so do not rank by it.
         useful_snr: sign(cosine)·cosine²·snr: the signal along g over the noise.
         exact: whether the figures are finite sums. If not, they are sampled.
-        route: the method that gave them.
+        route: the method that gave them, which is the first of these that applies. "moments": a closed form,
+            for advantages that ignore the group or are linear in its rewards. "binomial" and "multinomial": a
+            sum over how many responses have each reward and length, up to 4 million counts. "convolution":
+            the same through a few sums of the group. "ordered classes": your function of rewards and lengths,
+            on up to 300,000 kinds of group. "all groups": anything, on a tiny task. "mixes": a torch loss or
+            a function of tokens that is marked `separable`, on up to 5,000 mixes of rewards and lengths.
+            "lattice groups", "stratified groups" and "strata": for dependent draws. "sampled classes" draws
+            only rewards and lengths, and "sampled" draws whole groups, up to 2 billion tokens or 10 hours of
+            your loss. ", listed" means that every response was listed. An exact route runs your code for at
+            most a minute, by a fixed forecast for each call, so the route never depends on the machine.
         stderr: for a sampled row, the standard error of each figure, by a jackknife over up to 32 blocks.
         samples: for a sampled row, the groups drawn per prompt.
         why_sampled: why no exact method applied.
@@ -76,7 +87,11 @@ class Row:
         rollouts: the responses generated for ĝ, with ReMax's greedy one and those that dynamic sampling
             throws away. A baseline that is given exactly costs nothing.
         useful_snr_per_rollout: what estimators of one group size are ranked by.
-        rounding: a bound on the relative rounding error of the exact figures.
+        rounding: a first-order bound on the relative rounding error of the exact figures. A figure is None if
+            the true gradient, mean or variance that it rests on could be off by more than 1e-5 of itself (2e-3
+            in float32), and a quantity within its bound of zero counts as zero. For `scale`, `cosine` and
+            `useful_snr` the bound is relative to their values at a cosine of 1. Your own code's arithmetic is
+            taken as it is. Rewards that differ by rounding alone, as 0.1 + 0.2 and 0.3 do, count as tied.
         turns: as `positions`, by turn.
         efficiency: the useful SNR per rollout of a step whose prompts are drawn at random, so that a step of
             N rollouts has N times this. Group sizes are ranked by it. On one prompt it is
@@ -211,39 +226,38 @@ class Measurer:
 
     def _plain(self, estimator: Estimator, size: int, twin: bool = True) -> Cell:
         truth, cost = self._truth(estimator), estimator.rollouts(size)
-        moments = measure(self.setting, estimator, size, "auto", self.samples, self.seed, twin)
-        found, check, settled = figures(truth, moments, cost), None, moments.estimator
-        if self.samples is not None and moments.exact:
-            check = figures(
-                truth, measure(self.setting, settled, size, "sampled", self.samples, self.seed), cost
-            )
+        moments = self._measure(estimator, size, "auto", twin)
+        found, settled = figures(truth, moments, cost), moments.estimator or estimator
         _add_efficiency(truth, moments, found)
         room = headroom(truth, estimator, moments, size)
         found.values["headroom"] = np.where(np.isfinite(found.values["variance"]), room.values, np.nan)
+        if found.rounding is not None:
+            found.values["rounding"] = found.rounding
+        entries = _entries(found, list(found.values))
+        if self.samples is not None and moments.exact:
+            check = figures(truth, self._measure(settled, size, "sampled", twin=False), cost)
+            for own, drawn in zip(entries, _entries(check, HEADLINE), strict=True):
+                own["sampled"] = drawn | {"samples": self.samples}
+        shared: dict[str, Any] = {
+            "exact": moments.exact,
+            "route": moments.route,
+            "samples": int(moments.draws.drawn.sum()) if moments.draws else None,
+            "why_sampled": moments.why,
+            "exact_mean": moments.exact_mean or None,
+            "groups_per_batch": settled.batch,
+            "precision": None if moments.precision == "float64" else moments.precision,
+        }
+        prompts: list[int | str] = [*range(self.setting.task.n_prompts), "all"]
         rows = []
-        for index, prompt in enumerate([*range(self.setting.task.n_prompts), "all"]):
-            own = _entries(found, index, found.values)
-            why = room.reason or own["reason"]
-            rows.append(
-                Row(
-                    estimator.name,
-                    prompt,
-                    size,
-                    self._mean_rewards[index],
-                    exact=moments.exact,
-                    route=moments.route,
-                    samples=int(moments.draws.drawn.sum()) if moments.draws else None,
-                    why_sampled=moments.why,
-                    exact_mean=moments.exact_mean or None,
-                    groups_per_batch=settled.batch,
-                    sampled=check and {**_entries(check, index, HEADLINE), "samples": self.samples},
-                    precision=None if moments.precision == "float64" else moments.precision,
-                    rounding=None if found.rounding is None else _finite(found.rounding, index),
-                    headroom_reason=why if own["headroom"] is None else None,
-                    **own,
-                )
-            )
+        for prompt, reward, own in zip(prompts, self._mean_rewards, entries, strict=True):
+            why = (room.reason or own["reason"]) if own["headroom"] is None else None
+            rows.append(Row(estimator.name, prompt, size, reward, headroom_reason=why, **shared, **own))
         return Cell(settled, tuple(rows))
+
+    def _measure(self, estimator: Estimator, size: int, route: str, twin: bool) -> Moments:
+        """Users' code that keeps state starts each measurement as it was given."""
+        with untouched(*code) if (code := estimator.structure.code) else nullcontext():
+            return measure(self.setting, estimator, size, route, self.samples, self.seed, twin)
 
     def _with_mean(self, per_prompt: Array) -> list[float]:
         return [*per_prompt.tolist(), float(self.setting.task.prompt_weights @ per_prompt)]
@@ -326,16 +340,15 @@ def _gain(row: Row, usual: Row) -> dict[str, Any]:
     return gain
 
 
-def _finite(array: Array, index: int) -> float | None:
-    return each if math.isfinite(each := array.item(index)) else None
+def _by_row(arrays: Mapping[str, Array], names: Sequence[str]) -> list[dict[str, Any]]:
+    """These arrays' entries for each row, with None for any that is not finite."""
+    table = np.array([arrays[name] for name in names])
+    return [dict(zip(names, row, strict=True)) for row in np.where(np.isfinite(table), table, None).T.tolist()]  # type: ignore[call-overload]
 
 
-def _entries(found: Figures, index: int, names: Iterable[str]) -> dict[str, Any]:
-    """These figures of one row, with its `stderr` and `reason`."""
-    values = {name: _finite(found.values[name], index) for name in names}
-    errors = {
-        name: None if value is None else _finite(found.errors[name], index)
-        for name, value in values.items()
-        if name in found.errors
-    }
-    return {**values, "stderr": errors or None, "reason": found.reasons[index]}
+def _entries(found: Figures, names: Sequence[str]) -> list[dict[str, Any]]:
+    """These figures of each row, with its `stderr` and `reason`."""
+    rows, sampled = _by_row(found.values, names), [name for name in names if name in found.errors]
+    for row, errors in zip(rows, _by_row(found.errors, sampled) if sampled else (), strict=False):
+        row["stderr"] = {name: None if row[name] is None else error for name, error in errors.items()}
+    return [row | {"reason": reason} for row, reason in zip(rows, found.reasons, strict=True)]

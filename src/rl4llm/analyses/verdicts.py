@@ -14,6 +14,7 @@ from rl4llm.core.task import Task
 from rl4llm.estimators.advantages.baselines import prompt_value
 from rl4llm.estimators.advantages.group import Centred, Reward
 from rl4llm.estimators.aggregations import TOKEN_SUM
+from rl4llm.estimators.estimator import Estimator
 from rl4llm.metrics import mean_length
 from rl4llm.report.document import figure
 
@@ -254,12 +255,14 @@ def _batch(groups: float | None) -> str:
     return "a batch of one group" if groups == 1 else f"a batch of {groups:g} groups"
 
 
-def batches(estimators: Iterable[tuple[str, float | None]]) -> Iterator[str]:
-    """Which batch the figures of each (name, groups per batch) hold for, where it matters."""
+def batches(estimators: Iterable[Estimator]) -> Iterator[str]:
+    """Which batch each estimator's figures hold for, where it matters."""
     users: dict[float, list[str]] = {}
-    for name, groups in estimators:
-        if groups is not None:
-            users.setdefault(groups, []).append(name)
+    for each in estimators:
+        if each.batch_note:
+            yield each.batch_note
+        elif each.batch is not None:
+            users.setdefault(each.batch, []).append(each.name)
     for groups, who in users.items():
         how = {
             math.inf: "the limit that a trainer's many groups come close to. --groups-per-batch sets another",
@@ -270,8 +273,7 @@ def batches(estimators: Iterable[tuple[str, float | None]]) -> Iterator[str]:
 
 def _batches(comparison: Comparison) -> Iterator[str]:
     rows = [cell.overall for cell in comparison.cells]
-    yield from batches((row.estimator, row.groups_per_batch) for row in rows)
-    yield from filter(None, (cell.estimator.batch_note for cell in comparison.cells))
+    yield from batches(cell.estimator for cell in comparison.cells)
     if len({row.groups_per_batch for row in rows} - {None}) > 1:
         yield "Rows of different batches are not ranked together. --groups-per-batch N gives them all one."
 
@@ -355,12 +357,16 @@ def _yardstick(comparison: Comparison) -> Iterator[str]:
 
 
 def _one_step(comparison: Comparison) -> Iterator[str]:
+    """`fixed-point` follows fresh, independent groups, so this is said only of those."""
     cells = comparison.cells
+    if not comparison.policies.on_policy or cells[0].overall.draw or comparison.policies.current.about:
+        return
     winners = [cell for cell in cells if (_noise(cell, _peers(cell, cells)) or "").startswith(_BEST)]
     astray = [
         cell.overall.estimator
         for cell in winners
-        if any(row.cosine is not None and not _equals(row, "cosine", 1) for row in cell.prompts)
+        if not cell.overall.staleness
+        and any(row.cosine is not None and not _equals(row, "cosine", 1) for row in cell.prompts)
     ]
     if astray:
         yield (

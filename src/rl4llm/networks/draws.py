@@ -9,6 +9,8 @@ from rl4llm.core.draws import LATTICE, points, rescaled
 from rl4llm.errors import UsageError
 from rl4llm.options import checked
 
+__all__ = ["GroupSampler"]
+
 
 def pick_tokens(logits: torch.Tensor, point: Array, rng: np.random.Generator) -> tuple[torch.Tensor, Array]:
     """One step of sampling, on the logits' own device.
