@@ -267,9 +267,10 @@ def takes_options(
 ) -> Callable[[Callable[P, T]], Callable[P, T]]:
     """Make the Python function behind a command take every option of that command, as the command does.
 
-    The function gets its `task` already built, with the task's options such as `length` applied. Text is read
-    as a flag's is, so "inf" and "2,8" work; any other value, such as a policy or a ratio rule, is handed on
-    as it is. Its signature lists every option, and its docstring's `Args:` gains those that it leaves out.
+    The function gets its `task` already built, with the task's options such as `length` applied. Text and
+    numbers are read as a flag's are, so "inf" and "2,8" work; any other value, such as a policy or a ratio
+    rule, is handed on as it is. Its signature lists every option, and its docstring's `Args:` gains those
+    that it leaves out.
 
     Args:
         command: one of `COMMANDS`.
@@ -331,7 +332,7 @@ def _sorted(
             call |= {name: None} if name == "kl" else {}
         elif option.group in (TASK, MODEL):
             task[name] = option.read(option.flag, value)
-        elif isinstance(value, str) or option.keyword or command in option.several:
+        elif isinstance(value, str | int | float) or option.keyword or command in option.several:
             call[option.keyword or name] = option.value(value, command)
         else:
             call[name] = value

@@ -88,10 +88,11 @@ class Row:
             throws away. A baseline that is given exactly costs nothing.
         useful_snr_per_rollout: what estimators of one group size are ranked by.
         rounding: a first-order bound on the relative rounding error of the exact figures. A figure is None if
-            the true gradient, mean or variance that it rests on could be off by more than 1e-5 of itself (2e-3
-            in float32), and a quantity within its bound of zero counts as zero. For `scale`, `cosine` and
-            `useful_snr` the bound is relative to their values at a cosine of 1. Your own code's arithmetic is
-            taken as it is. Rewards that differ by rounding alone, as 0.1 + 0.2 and 0.3 do, count as tied.
+            the true gradient, mean or variance that it rests on could be off by more than 1e-5 of itself
+            (2e-3 in float32), and a quantity within its bound of zero counts as zero. For `scale`, `cosine`
+            and `useful_snr` the bound is relative to their values at a cosine of 1. Your own code's
+            arithmetic is taken as it is. Rewards that differ by rounding alone, as 0.1 + 0.2 and 0.3 do,
+            count as tied.
         turns: as `positions`, by turn.
         efficiency: the useful SNR per rollout of a step whose prompts are drawn at random, so that a step of
             N rollouts has N times this. Group sizes are ranked by it. On one prompt it is
@@ -343,7 +344,9 @@ def _gain(row: Row, usual: Row) -> dict[str, Any]:
 def _by_row(arrays: Mapping[str, Array], names: Sequence[str]) -> list[dict[str, Any]]:
     """These arrays' entries for each row, with None for any that is not finite."""
     table = np.array([arrays[name] for name in names])
-    return [dict(zip(names, row, strict=True)) for row in np.where(np.isfinite(table), table, None).T.tolist()]  # type: ignore[call-overload]
+    return [
+        dict(zip(names, row, strict=True)) for row in np.where(np.isfinite(table), table, None).T.tolist()
+    ]  # type: ignore[call-overload]
 
 
 def _entries(found: Figures, names: Sequence[str]) -> list[dict[str, Any]]:

@@ -18,9 +18,8 @@ def fixed_point(*estimators: str, json: Json = False, out: Out = None, **flags: 
     Args:
         estimators: Names from `rl4llm list`, with options as in "grpo(eps=0)", or file.py:function.
     """
-    given = {name: value for name, value in flags.items() if value is not None}
     with users_output_aside(), working("fixed-point"):
-        found = fixed_points.fixed_point(estimators, **given)
+        found = fixed_points.fixed_point(estimators, **flags)
     if json or found.policies:
         deliver(found, json=json, out=out if found.policies else None)
     if not any(row.converged or row.boundary for row in found.rows):

@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, redirect_stdout
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -11,8 +11,7 @@ from cyclopts import Group, Parameter
 
 from rl4llm import options
 from rl4llm.errors import UsageError
-from rl4llm.options import OPTIONS, Option
-from rl4llm.plumbing.spelling import parse_settings
+from rl4llm.options import Option
 from rl4llm.tasks.catalogue import make_task
 
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -26,13 +25,6 @@ GROUPS = {
 OUTPUT = GROUPS[options.OUTPUT] = Group(options.OUTPUT, sort_key=9)
 Json = Annotated[bool, Parameter(help="Print only JSON.", group=OUTPUT, show_default=False)]
 Out = Annotated[Path | None, Parameter(help="Also write files into this folder.", group=OUTPUT)]
-Drawn = Annotated[
-    Path | None,
-    Parameter(
-        help="Also write files into this folder; or, if it ends in .pdf, .png or .svg, the figure.",
-        group=OUTPUT,
-    ),
-]
 _SET = Parameter(
     help="name=value for an option of an estimator or of your function. May be repeated.",
     group=GROUPS[options.LOSS],
@@ -95,12 +87,3 @@ def _hint(option: Option, command: str, function: Callable[..., Any]) -> Any:
         show_default=False,
     )
     return Annotated[(str if command in option.several else option.kind) | None, flag]
-
-
-def keywords(flags: Mapping[str, Any]) -> dict[str, Any]:
-    """What the flags mean to the command's function. It builds the task, and so may run users' code."""
-    given = {name: value for name, value in flags.items() if value is not None and name != "set"}
-    # The function reads a list's text itself.
-    lists = {name: given.pop(name) for name in list(given) if OPTIONS[name].several}
-    task, call = options.arguments({name: options.checked(name, value) for name, value in given.items()})
-    return {"settings": parse_settings(flags.get("set") or []), "task": make_task(**task), **call, **lists}
