@@ -1,4 +1,4 @@
-"""Audit every loss of the installed trainers and rewrite the tables of docs/trainers.md.
+"""Audit every loss of the installed trainers and rewrite the tables of docs/evidence/trainers.md.
 
 Given a regular expression, it audits only the rows that match it as they stand, and those that are new.
 """
@@ -10,13 +10,13 @@ from importlib import metadata
 from pathlib import Path
 
 from rl4llm.audit import AuditReport, audit
-from rl4llm.audit.results.report import AuditRow
-from rl4llm.audit.results.tables import all_table, findings
+from rl4llm.audit.report import AuditRow
+from rl4llm.audit.sentences import all_table, findings
 from rl4llm.plumbing.disk import write_text
 from rl4llm.trainers import all_settings
 from rl4llm.trainers.config_values import show
 
-PAGE = Path(__file__).parents[1] / "docs" / "trainers.md"
+PAGE = Path(__file__).parents[1] / "docs" / "evidence" / "trainers.md"
 MARK = "<!-- Everything below is written by scripts/trainers_page.py. -->"
 
 #: A heading, the trainer, its class, and the options worth a row besides those that `--all` lists.

@@ -1,10 +1,10 @@
-"""The rows of docs/faults.md that are about TRL, verl and OpenRLHF."""
+"""The rows of docs/evidence/faults.md that are about TRL, verl and OpenRLHF."""
 
 import re
 from pathlib import Path
 from typing import NamedTuple
 
-PAGE = Path(__file__).parents[2] / "docs" / "faults.md"
+PAGE = Path(__file__).parents[2] / "docs" / "evidence" / "faults.md"
 ROW = re.compile(
     r"^\| \w+ ([\d.]+)(?:, fixed in ([\d.]+))? \|.*rl4llm audit (trl|verl|openrlhf) (.*)` \| `(.*)` \|$", re.M
 )

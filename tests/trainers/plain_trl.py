@@ -49,7 +49,7 @@ def _scripted_generate():
     return generate
 
 
-def gradient(micro_batch=8, steps=1, rewards=net.REWARDS, **options):
+def gradient(micro_batch=8, steps=1, rewards=net.REWARDS, trainer_class=GRPOTrainer, **options):
     """The gradient in the network's weights, averaged over the steps that the eight responses feed."""
     seen = []
 
@@ -69,7 +69,7 @@ def gradient(micro_batch=8, steps=1, rewards=net.REWARDS, **options):
         model.config.architectures = [type(model).__name__]
         sizes = {"per_device_train_batch_size": micro_batch, "num_generations": net.SIZE, "max_steps": steps}
         sizes["gradient_accumulation_steps"] = 8 // micro_batch // steps
-        GRPOTrainer(
+        trainer_class(
             model=model,
             reward_funcs=reward,
             args=GRPOConfig(output_dir=folder, **STILL, **sizes, **options),
@@ -78,3 +78,20 @@ def gradient(micro_batch=8, steps=1, rewards=net.REWARDS, **options):
             callbacks=[Record()],
         ).train()
     return sum(seen) / len(seen)
+
+
+def sampling_trainer(trainer_class, folder, **options):
+    """One that samples for itself, learns, and evaluates and saves every two steps."""
+    prompts = Dataset.from_dict({"prompt": list(map(_text, net.PROMPTS))})
+    sizes = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "num_generations": net.SIZE}
+    every = {"save_strategy": "steps", "save_steps": 2, "eval_strategy": "steps", "eval_steps": 2}
+    return trainer_class(
+        model=net.network("current"),
+        reward_funcs=lambda completion_ids, **_: [float(ids[0] % 2) for ids in completion_ids],
+        args=GRPOConfig(
+            str(folder), max_completion_length=6, **STILL | sizes | every | {"learning_rate": 0.01} | options
+        ),
+        train_dataset=prompts,
+        eval_dataset=prompts.select([0]),
+        processing_class=_tokenizer(),
+    )

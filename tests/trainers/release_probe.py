@@ -9,7 +9,7 @@ from importlib import metadata
 import numpy as np
 import torch
 
-from rl4llm.audit.bench import batches
+from rl4llm.audit.trials import batches
 from rl4llm.losses.sandbox import sandbox
 from rl4llm.losses.script import Layout
 from rl4llm.losses.target import Feature

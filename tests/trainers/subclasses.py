@@ -89,3 +89,11 @@ class CentresOnEachRank(GRPOTrainer):
         prompts, advantages = batch["prompt_ids"][:, 0], batch["advantages"]
         same = (prompts[:, None] == prompts).float()
         return {**batch, "advantages": advantages - same @ advantages / same.sum(1)}
+
+
+class PortedTokenMean(GRPOTrainer):
+    """A port that divides by each micro-batch's own tokens."""
+
+    def _compute_loss(self, model, inputs):
+        own = inputs["completion_mask"].sum() * self.current_gradient_accumulation_steps
+        return super()._compute_loss(model, inputs) * inputs["num_items_in_batch"] / own

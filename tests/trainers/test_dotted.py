@@ -55,13 +55,13 @@ def test_hydras_plus_adds_a_key_that_is_not_covered(target):
 
 @pytest.mark.parametrize(
     ("settings", "expected"),
-    [({}, "warn"), ({"use_dynamic_bsz": False}, "warn"), ({"ppo_micro_batch_size_per_gpu": 4}, "fail")],
+    [({}, "assumes"), ({"use_dynamic_bsz": False}, "assumes"), ({"ppo_micro_batch_size_per_gpu": 4}, "fail")],
 )
 def test_a_split_fails_only_for_a_user_who_asks_for_micro_batches(settings, expected):
     """verl's geo_mean loss averages over each micro-batch, and its engine then sums them."""
     need("verl")
-    with opened("verl", {"adv_estimator": "grpo", "loss_mode": "geo_mean", **settings}) as bench:
-        check = run_check(bench, "batch-split.equal-lengths")
+    with opened("verl", {"adv_estimator": "grpo", "loss_mode": "geo_mean", **settings}) as subject:
+        check = run_check(subject, "batch-split.equal-lengths")
     assert (check.status, check.figures["scale"]) == (expected, pytest.approx(2))
 
 
@@ -176,6 +176,6 @@ NARROW = {"rollout_rs": "seq_mean_k1", "rollout_rs_threshold": "0.995_1.005"}
 )
 def test_an_option_that_the_trainer_ignores_is_a_finding(name, settings, status, dead):
     need(name)
-    with opened(name, settings) as bench:
-        check = run_check(bench, "option-dropped.toggle")
+    with opened(name, settings) as subject:
+        check = run_check(subject, "option-dropped.toggle")
     assert (check.status, list(check.figures.values()).count("dead")) == (status, dead)

@@ -1,4 +1,4 @@
-"""Each fault that docs/faults.md lists in an installed trainer: its command finds it, and it is real.
+"""Each fault that docs/evidence/faults.md lists in a trainer: its command finds it, and it is real.
 
 The confirmations run the trainer around a transformer, and use neither a target nor a check.
 """
@@ -37,8 +37,8 @@ def test_every_row_about_a_trainer_is_read():
 def test_the_command_fails_that_check(fault):
     need(fault.trainer)
     assert metadata.version(fault.trainer) == fault.version
-    with opened(fault.trainer, {}, overrides=fault.overrides) as bench:
-        assert run_check(bench, fault.check).status == "fail"
+    with opened(fault.trainer, {}, overrides=fault.overrides) as subject:
+        assert run_check(subject, fault.check).status == "fail"
 
 
 def test_trl_averages_bnpo_and_the_entropy_bonus_in_each_micro_batch():
@@ -64,6 +64,18 @@ def test_verl_ignores_the_corrections_in_bypass_mode(verl):
     bypass = {f"{CORRECTION}.bypass_mode": True}
     assert distance(verl(bypass | asked), verl(bypass)) == 0
     assert distance(verl(asked), verl({})) > 0.1
+
+
+def test_neither_of_verls_trainers_hands_the_bypass_options_to_the_actor(target):
+    """The deprecated one copies them into the driver's configuration, after the workers have theirs."""
+
+    def weights(**settings):
+        return target("verl", adv_estimator="grpo", bypass_mode=True, **settings).run(net.SCRIPT).weights
+
+    for use_v1 in (True, False):
+        assert distance(weights(use_v1=use_v1, loss_type="reinforce"), weights(use_v1=use_v1)) == 0
+    for_the_actor = {"loss_mode": "bypass_mode", "policy_loss.rollout_correction.loss_type": "reinforce"}
+    assert distance(weights(**for_the_actor), weights()) > 0.1
 
 
 def test_verl_sums_the_micro_batches_of_geo_mean(verl):

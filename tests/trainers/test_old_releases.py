@@ -15,6 +15,7 @@ import pytest
 from tests.trainers.faults_page import listed
 
 pytest.importorskip("trl")
+pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[2]
 AUDIT = ("-m", "rl4llm", "audit", "trl")
@@ -38,9 +39,9 @@ from rl4llm.audit.run import opened
 from tests.trainers.plain_trl import gradient
 from tests.trainers.tiny_task import distance
 
-with opened("trl", {{}}, overrides={!r}) as bench:
-    check = run_check(bench, {!r})
-print(json.dumps([bench.target.description.versions["trl"], check.status, bool({})]))
+with opened("trl", {{}}, overrides={!r}) as subject:
+    check = run_check(subject, {!r})
+print(json.dumps([subject.target.description.versions["trl"], check.status, bool({})]))
 """
 KL = "beta=0.1, rewards=[0.0] * 8"
 #: For the check that finds each fault, what holds of a plain run that has it.
@@ -69,7 +70,7 @@ def test_the_command_runs_on_the_oldest_overlay():
     assert check["figures"]["scale"] == pytest.approx(0.7, abs=0.05)
 
 
-def test_the_kl_fault_is_real_and_a_warning_while_beta_is_0():
+def test_the_kl_fault_is_real_and_an_assumption_while_beta_is_0():
     program = """if True:
         from rl4llm.audit.checks import run_check
         from rl4llm.audit.run import opened
@@ -77,16 +78,30 @@ def test_the_kl_fault_is_real_and_a_warning_while_beta_is_0():
 
         kls = "forward", "reverse", "sequence"
         settings = dict(importance_sampling_level="sequence", loss_type="dr_grpo", max_completion_length=16)
-        with opened("trl", settings) as bench:
-            found = task.expected_kl_gradient(bench.target.with_kl()) * 16 / 0.1
-            check = run_check(bench, "kl-gradient.expected-gradient")
+        with opened("trl", settings) as subject:
+            found = task.expected_kl_gradient(subject.target.with_kl()) * 16 / 0.1
+            check = run_check(subject, "kl-gradient.expected-gradient")
         print(check.status, min(task.distance(found, task.kl_gradient(kl)) for kl in kls))
     """
     done = python("1.16.0", "-c", program)
     assert done.returncode == 0, done.stderr
     status, distance = done.stdout.split()
-    assert status == "warn"
+    assert status == "assumes"
     assert float(distance) > 0.01
+
+
+@pytest.mark.parametrize("version", ["1.9.0", "1.16.0"])
+def test_a_plugged_in_estimator_is_right_in_an_older_release(version):
+    program = """if True:
+        import pathlib, tempfile
+        from tests.trainers import test_plugin as tests
+
+        for entry in ("reinforce++", "top-entropy", "rloo(kl=k1-reward, beta=0.3)"):
+            with tempfile.TemporaryDirectory() as folder:
+                tests.check("trl", entry, pathlib.Path(folder))
+    """
+    done = python(version, "-c", program)
+    assert done.returncode == 0, done.stderr
 
 
 def test_an_option_that_a_release_lacks_is_refused():
@@ -104,8 +119,8 @@ def test_ligers_loss_runs_in_a_release_that_hands_the_loss_to_it():
         from tests.trainers import tiny_task as task
 
         def gradient(liger):
-            with opened("trl", dict(use_liger_kernel=liger, beta=0.1, loss_type="grpo")) as bench:
-                return task.table_gradient(bench.target, [(0, 1), (3, 2)], reference=task.REFERENCE)
+            with opened("trl", dict(use_liger_kernel=liger, beta=0.1, loss_type="grpo")) as subject:
+                return task.table_gradient(subject.target, [(0, 1), (3, 2)], reference=task.REFERENCE)
 
         with mock.patch.object(Loss, "forward", autospec=True, side_effect=Loss.forward) as spy:
             own, calls = gradient(False), spy.call_count

@@ -1,4 +1,4 @@
-"""docs/trainers.md must describe the installed trainers. If not, run scripts/trainers_page.py."""
+"""docs/evidence/trainers.md must describe the installed trainers. If not, run scripts/trainers_page.py."""
 
 import runpy
 from pathlib import Path
@@ -21,6 +21,7 @@ def test_the_page_has_a_row_for_every_loss_of_the_installed_release(heading, nam
     assert labels == [SCRIPT["label"](settings) for settings in SCRIPT["choices"](name, trainer, more)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "settings", "match"),
     [

@@ -16,21 +16,25 @@ NAMES = [name for name in CHECKS if name.startswith("ranks")]
 GRPO = {"adv_estimator": "grpo"}
 
 
+def slow(*case):
+    return pytest.param(*case, marks=pytest.mark.slow)
+
+
 def statuses(name, settings, **options):
     need(name)
-    with opened(name, settings, **options) as bench:
-        return " ".join(run_check(bench, check).status for check in NAMES)
+    with opened(name, settings, **options) as subject:
+        return " ".join(run_check(subject, check).status for check in NAMES)
 
 
 @pytest.mark.parametrize(
     ("name", "settings", "ranks", "expected"),
     [
-        ("trl", {"beta": 0.1}, 3, "pass pass skipped"),
+        slow("trl", {"beta": 0.1}, 3, "pass pass skipped"),
         ("trl", {"loss_type": "bnpo"}, 2, "fail pass skipped"),
         ("trl", {"loss_type": "sigmoid"}, 2, "pass skipped skipped"),
-        ("verl", GRPO | {"use_kl_loss": True, "entropy_coeff": 0.01}, 2, "pass pass pass"),
-        ("verl", GRPO | {"use_v1": False, "use_dynamic_bsz": True}, 3, "pass pass pass"),
-        ("verl", GRPO | {"loss_agg_mode": "seq-mean-token-sum-norm"}, 2, "fail pass warn"),
+        slow("verl", GRPO | {"use_kl_loss": True, "entropy_coeff": 0.01}, 2, "pass pass pass"),
+        slow("verl", GRPO | {"use_v1": False, "use_dynamic_bsz": True}, 3, "pass pass pass"),
+        ("verl", GRPO | {"loss_agg_mode": "seq-mean-token-sum-norm"}, 2, "fail pass assumes"),
         ("verl", GRPO | {"loss_mode": "geo_mean", "use_dynamic_bsz": True}, None, "skipped skipped fail"),
         ("openrlhf", {}, 2, "pass pass pass"),
     ],

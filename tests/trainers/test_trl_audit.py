@@ -23,10 +23,11 @@ GROUPS = [(0, 1), (3, 2)]
 
 
 def status(check, trainer=None, **settings):
-    with opened("trl", settings, trainer=trainer and f"{SUBCLASSES}:{trainer}") as bench:
-        return run_check(bench, check).status
+    with opened("trl", settings, trainer=trainer and f"{SUBCLASSES}:{trainer}") as subject:
+        return run_check(subject, check).status
 
 
+@pytest.mark.slow
 def test_a_recipe_goes_through_and_leaves_nothing_behind(tmp_path):
     """In a process of its own, with an empty home, and with nothing to switch telemetry off for it."""
     home = {name: str(tmp_path) for name in ("HOME", "TMPDIR", "XDG_CACHE_HOME")}
@@ -96,8 +97,8 @@ def test_a_dead_option_fails_only_if_it_was_set_and_must_matter(trainer, setting
         {"steps_per_generation": 2, "gradient_accumulation_steps": 4},
     ],
 )
-def test_a_statistic_of_each_piece_or_round_only_warns(settings):
-    assert status("batch-split.unequal-lengths", **settings) == "warn"
+def test_a_statistic_of_each_piece_or_round_does_not_fail(settings):
+    assert status("batch-split.unequal-lengths", **settings) == "assumes"
 
 
 def test_a_pair_loss_that_is_not_monotone_only_warns():
@@ -121,7 +122,29 @@ def test_a_temperature_that_only_the_sampler_gets_is_a_fault():
 def test_bnpo_fails_only_for_a_user_who_accumulates():
     check = "batch-split.unequal-lengths"
     assert status(check, loss_type="bnpo", gradient_accumulation_steps=4) == "fail"
-    assert status(check, loss_type="bnpo") == "warn"
+    assert status(check, loss_type="bnpo") == "assumes"
+
+
+def test_a_subclass_with_its_own_loss_is_held_to_micro_batches():
+    check = "batch-split.unequal-lengths"
+    assert status(check, "PortedTokenMean") == "fail"
+    assert status(check, "PortedTokenMean", gradient_accumulation_steps=1) == "assumes"
+
+
+def test_all_that_changes_the_objective_is_said(target):
+    loaded = target("trl", RECIPE, mask_truncated_completions=True)
+    said = " ".join(loaded.description.objective)
+    assert "1 accuracy, 0.5 format, 0.25 tag_count" in said
+    assert "mask_truncated_completions" in said
+    assert loaded.traits.masks_truncated
+    assert set(loaded.traits.occurs) == {"micro-batches", "masked-rows"}
+    assert not target("trl").description.objective
+
+
+@pytest.mark.slow
+def test_a_config_object_is_audited():
+    report = audit("trl", config=trl.DPOConfig(output_dir="run", beta=0.3, bf16=False))
+    assert (report.identity.summary, report.verdict) == ("dpo(beta=0.3)", "clean")
 
 
 def test_a_subclass_gets_its_own_options(target):

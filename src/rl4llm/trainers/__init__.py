@@ -11,7 +11,6 @@ from types import ModuleType
 
 from rl4llm.errors import Rl4llmError, UsageError, unknown
 from rl4llm.losses.target import Target
-from rl4llm.trainers import command_line
 from rl4llm.trainers.request import Request
 from rl4llm.trainers.versions import require, unless_unsupported
 from rl4llm.usercode.loading import describe
@@ -85,7 +84,7 @@ def _adapter(name: str) -> Iterator[ModuleType]:
 def _registered(name: str, request: Request, ranks: int, workdir: Path) -> Target:
     """An adapter is called with those of the four keywords that it names."""
     entry = metadata.entry_points(group=ENTRY_POINTS)[name]
-    settings = {**command_line.options(command_line.pasted(request.overrides)), **request.settings}
+    settings = {**request.pasted(), **request.settings}
     offered = {"settings": settings, "config": request.config, "ranks": ranks, "workdir": workdir}
     given = {"settings": bool(settings), "config": request.config is not None, "ranks": ranks > 1}
     try:

@@ -1,24 +1,27 @@
-"""What the verl and OpenRLHF targets share: a real training step, on one rank or several."""
+"""What the trainers' targets share: a real training step on one rank or several, and its rehearsal."""
 
 from __future__ import annotations
 
+import logging
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any, Self
 from unittest import mock
 
+import numpy as np
 import torch
 from tqdm import tqdm
 
+from rl4llm.errors import UsageError
+from rl4llm.estimators.control import Table
+from rl4llm.estimators.estimator import Estimator
 from rl4llm.losses.ranks import on_ranks
-from rl4llm.losses.script import Layout, Outcome, Script
-from rl4llm.losses.target import CannotShow, Feature, Option, Target
-from rl4llm.trainers.dotted import Options
-from rl4llm.trainers.layouts import Packing, across
-from rl4llm.trainers.rehearsal import silenced
+from rl4llm.losses.script import ROLES, Outcome, Script
+from rl4llm.losses.target import Feature, Option, Target, Traits
+from rl4llm.trainers.keys import Options
+from rl4llm.usercode.loading import describe
 
 FEATURES = frozenset({Feature.REWARDS, Feature.GROUPS, Feature.LOGITS, Feature.MASKED_ROWS, Feature.HOLES})
 WHY_NOT = {
@@ -34,53 +37,6 @@ WHY_NOT = {
     Feature.SAMPLER: "no correction for the sampler is switched on",
     Feature.VALUES: "this advantage estimator uses no critic",
 }
-
-
-def layouts(
-    ranks: int, *, accumulates: bool, dynamic: bool, removes_padding: bool, by_piece: bool = False
-) -> tuple[Layout, ...]:
-    """Each flag says that the user's options ask for it.
-
-    A loss that works `by_piece` picks tokens within each micro-batch, so no split of it is a fault.
-    """
-    found = (
-        *(Layout(count, declared=accumulates or dynamic) for count in (2, 4, 8)),
-        *across(ranks, accumulates=accumulates or dynamic),
-        Packing(remove_padding=True, ranks=ranks, declared=removes_padding),
-        Packing(remove_padding=True, token_budget=0.4, ranks=ranks, declared=dynamic),
-    )
-    return tuple(replace(layout, declared=False) for layout in found) if by_piece else found
-
-
-@dataclass(frozen=True)
-class Batching:
-    """A layout in a trainer's own terms."""
-
-    step_rows: int
-    """In one optimiser step, over all ranks."""
-    micro_rows: int
-    token_budget: int | None
-    """Of a micro-batch, if they are filled by tokens."""
-    remove_padding: bool
-
-    @classmethod
-    def of(cls, script: Script, prompt: int, *, dynamic: bool, remove_padding: bool) -> Batching:
-        """`prompt` counts a prompt's tokens. The flags are the user's, which a `Packing` overrides."""
-        layout, tokens = script.layout, script.lengths + prompt
-        if script.rows % (layout.pieces * layout.ranks):
-            raise CannotShow("the trainer cannot cut this batch up in that way")
-        share = 1 / layout.pieces if dynamic else None
-        if isinstance(layout, Packing):
-            share, remove_padding = layout.token_budget, layout.remove_padding
-        budget = None
-        if share is not None:
-            # Ranks hold unequal numbers of tokens, and one piece must mean one on each.
-            budget = (
-                tokens.sum() if share == 1 else max(tokens.max(), tokens.sum() * share / layout.ranks + 1)
-            )
-        rows = script.rows // layout.steps
-        micro_rows = rows // (layout.micro_batches * layout.ranks)
-        return cls(rows, micro_rows, None if budget is None else int(budget), remove_padding)
 
 
 class LoopTarget(Target):
@@ -114,3 +70,51 @@ def _no_progress_bars() -> AbstractContextManager[Any]:
         start(bar, *args, **options | {"disable": True})
 
     return mock.patch.multiple(tqdm, __init__=hidden, monitor_interval=0)
+
+
+def only_size(estimator: Estimator | None) -> int | None:
+    """The size of the audit's groups for a plugged-in estimator, if it cannot take every size from 2 up."""
+    if estimator is not None and isinstance(table := estimator.control, Table):
+        return len(table.values) // (1 + (table.length is not None))
+    return estimator.min_group if estimator is not None and estimator.min_group > 2 else None
+
+
+def rehearse(name: str, target: Target, hint: str = "") -> None:
+    try:
+        target.run(tiny_script(target.traits.group_size or 2))
+    except Exception as error:
+        raise objection(name, error, hint) from error
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """A logger made before the audit holds the real stderr, and would repeat itself for every batch."""
+    before = logging.root.manager.disable
+    logging.disable()
+    try:
+        yield
+    finally:
+        logging.disable(before)
+
+
+def objection(name: str, error: BaseException, hint: str = "") -> UsageError:
+    if isinstance(error, UsageError):
+        return error
+    cause = f"{name} cannot run with this configuration: {describe(error)}"
+    return UsageError(f"{cause.rstrip('.')}. {hint}" if hint else cause)
+
+
+def tiny_script(size: int = 2) -> Script:
+    vocab, eos = Traits.vocab, Traits.eos_id
+    return Script(
+        token_ids=np.array([[row // 9, 1 + row % 9, eos] for row in range(size)]),
+        lengths=np.full(size, 3),
+        mask=np.ones((size, 3), dtype=bool),
+        tables=dict.fromkeys(ROLES, np.full((size, 3, vocab), -np.log(vocab))),
+        rewards=1.0 - np.arange(size) % 2,
+        advantages=np.zeros(size),
+        group_ids=np.zeros(size, dtype=np.int64),
+        values=np.zeros((size, 3)),
+        eos_id=eos,
+        pad_id=Traits.pad_id,
+    )

@@ -32,6 +32,7 @@ INSTALL = {
     "openrlhf": "pip install --no-deps openrlhf==0.11.2 && "
     "pip install torch transformers datasets pylatexenc",
 }
+PLUGINS_FROM = {"trl": "1.9.0", "verl": "0.9.0"}
 OVERRIDE = "RL4LLM_ANY_VERSION"
 
 
@@ -45,6 +46,16 @@ def require(name: str) -> None:
         raise UsageError(
             f"{name} {version} is not supported: the audit has not been run on it and could misread it. "
             f"Install {name}=={_nearest(name)}, or set {OVERRIDE}=1 to try anyway, with no clean verdict"
+        )
+
+
+def require_for_plugin(name: str) -> None:
+    """A plug-in overrides parts of a trainer that change from one release to the next."""
+    require(name)
+    if release(name) < Version(PLUGINS_FROM[name]).release:
+        raise UsageError(
+            f"{name} {metadata.version(name)} is too old to train with an estimator: install "
+            f"{name}=={SUPPORTED[name][-1]}"
         )
 
 

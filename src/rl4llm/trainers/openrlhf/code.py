@@ -12,9 +12,9 @@ from copy import deepcopy
 from types import CodeType, SimpleNamespace
 from typing import Any
 
-from rl4llm.trainers import packed_rows
-from rl4llm.trainers.stand_ins import stand_ins
+from rl4llm.trainers import row_table
 from rl4llm.trainers.versions import importing
+from rl4llm.usercode.stubs import stubbed_for
 
 _UNUSED = ("deepspeed", "flash_attn", "peft", "ray", "vllm", "torchdata", "aiohttp", "bitsandbytes")
 #: Ray, where every actor is an object in this process, and flash-attn's indexing, where there is no GPU.
@@ -24,10 +24,10 @@ _SUPPLIED = {
         get=lambda value: value,
         put=lambda value: value,
     ),
-    "flash_attn.bert_padding": packed_rows,
+    "flash_attn.bert_padding": row_table,
 }
 
-with importing("openrlhf"), stand_ins("openrlhf", _UNUSED, _SUPPLIED):
+with importing("openrlhf"), stubbed_for("openrlhf", _UNUSED, _SUPPLIED):
     from openrlhf.cli import train_ppo_ray
     from openrlhf.trainer.ppo_trainer import BasePPOTrainer
     from openrlhf.trainer.ppo_utils.samples_generator import SamplesGenerator

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from rl4llm.trainers.dotted import Accounts
+from rl4llm.trainers.keys import Accounts
 
 ESTIMATOR = "algo.advantage.estimator"
 LOSS_TYPE = "actor.policy_loss_type"
@@ -12,6 +12,7 @@ GROUP_SIZE = "rollout.n_samples_per_prompt"
 TEMPERATURE = "rollout.temperature"
 DYNAMIC = "train.dynamic_batch_enable"
 PACKING = "ds.packing_samples"
+BATCH_SIZES = ("train.batch_size", "train.micro_batch_size", "actor.num_nodes", "actor.num_gpus_per_node")
 
 #: The options of the loss and the advantage, each of which should move the gradient.
 OF_THE_LOSS = (
@@ -30,7 +31,9 @@ ALIASES = {
 }
 
 ACCOUNTS = Accounts(
-    sizes={GROUP_SIZE},
+    group_size=GROUP_SIZE,
+    sizes=BATCH_SIZES,
+    of_the_machine=r"ds\.(ring_attn_size|tensor_parallel_size)",
     not_covered={
         r"reward\.(overlong_buffer_len|stop_properly_penalty_coef)": (
             "it penalises responses near the length limit, which the audit's never are"
@@ -52,24 +55,24 @@ ACCOUNTS = Accounts(
     },
     irrelevant={
         r"actor\.(optim|adam\..*|muon\..*|lr_.*|min_lr_ratio|max_norm)|train\.(enable_ema|ema_beta)": (
-            "acts on the gradient after it is computed"
+            "it acts on the gradient after it is computed"
         ),
-        r"critic\..*|ds\.value_head_prefix": "trains the critic: the audit scripts its values",
+        r"critic\..*|ds\.value_head_prefix": "it trains the critic: the audit scripts its values",
         r"actor\.(model_name_or_path|freeze_visual_encoder)|ds\.(lora\..*|load_in_4bit)|use_ms": (
-            "chooses the model or which of its weights train: a table of logits stands in"
+            "it chooses the model or which of its weights train: a table of logits stands in"
         ),
         r"data\..*|reward\.(model_name_or_path|remote_url)": (
-            "chooses the data or the rewards: the audit scripts its own"
+            "it chooses the data or the rewards: the audit scripts its own"
         ),
         r"algo\.(dynamic_filtering_range|kl\.horizon)|reward\.overlong_penalty_factor|train\.async_queue_size"
-        r"|ds\.ring_attn_head_stride": "matters only with a switch that is listed by itself",
+        r"|ds\.ring_attn_head_stride": "it matters only with a switch that is listed by itself",
         r"vllm\..*|(ref|reward)\.(num_.*|offload)|train\.(colocate_.*|seed|full_determinism_enable)|local_rank"
         r"|actor\.gradient_checkpointing_.*|ds\.(zero_stage|zpg|.*_dtype|.*_implementation|adam_offload"
         r"|deepcompile|use_liger_kernel|overlap_comm|enable_sleep)": (
-            "sets where, how fast and how precisely things are computed, not what"
+            "it sets where, how fast and how precisely things are computed, not what"
         ),
         r"(logger|ckpt|eval)\..*|ds\.use_universal_ckpt|train\.num_episodes": (
-            "sets logging, saving, evaluation or the length of the run"
+            "it sets logging, saving, evaluation or the length of the run"
         ),
     },
 )

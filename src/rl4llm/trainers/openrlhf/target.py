@@ -3,27 +3,32 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from rl4llm.errors import UsageError, number
 from rl4llm.losses.script import Outcome, Script
-from rl4llm.losses.target import CannotShow, Description, Feature, Key, Option, Target, Traits
+from rl4llm.losses.target import CannotShow, Description, Feature, Option, Target, Traits
 from rl4llm.trainers import loop
-from rl4llm.trainers.dotted import Options, noting
-from rl4llm.trainers.layouts import where_it_ran
-from rl4llm.trainers.loop import Batching, LoopTarget
+from rl4llm.trainers.config_values import check_choice, coerce
+from rl4llm.trainers.keys import Options
+from rl4llm.trainers.layouts import Batching, loop_layouts, where_it_ran
+from rl4llm.trainers.loop import LoopTarget, objection, rehearse
 from rl4llm.trainers.openrlhf import code, keys
-from rl4llm.trainers.openrlhf.config import ACTIONS, DEFAULTS, resolve
 from rl4llm.trainers.openrlhf.keys import AGGREGATION, BETA, ESTIMATOR, GROUP_SIZE, LOSS_TYPE
 from rl4llm.trainers.openrlhf.step import on_cpu, step
-from rl4llm.trainers.rehearsal import objection, rehearse
-from rl4llm.trainers.request import Request
+from rl4llm.trainers.request import Request, gather
 from rl4llm.trainers.row_table import RowTable
 from rl4llm.trainers.versions import version_keys, versions
 
+ACTIONS = {action.dest: action for action in reversed(code.PARSER._actions) if action.dest != "help"}
+DEFAULTS = {name: action.default for name, action in ACTIONS.items()}
+_USED = {name for name in ACTIONS if re.fullmatch(keys.USED, name)}
+_ARITY = {name: action.nargs for name, action in ACTIONS.items() if isinstance(action.nargs, int)}
 #: What its script demands of a run whose models and rewards are scripted.
 _SCRIPTED = {
     "actor.model_name_or_path": "table",
@@ -44,12 +49,20 @@ class OpenRlhfTarget(LoopTarget):
     def __init__(self, settings: Options, ranks: int) -> None:
         super().__init__(settings, ranks)
         kl = settings[BETA] > 0
+        step_rows, micro_rows, nodes, devices = (settings[name] for name in keys.BATCH_SIZES)
         extra = {
             Feature.OLD: True,
             Feature.REF: kl,
             Feature.SAMPLER: _corrects(settings),
             Feature.VALUES: settings[ESTIMATOR] == "gae",
         }
+        occurs = {}
+        if step_rows > micro_rows * nodes * devices or settings[keys.DYNAMIC]:
+            occurs["micro-batches"] = f"a step of {step_rows} responses is cut into micro-batches"
+        if settings[keys.PACKING] or settings[keys.DYNAMIC]:
+            occurs["packed-rows"] = "its samples are packed"
+        if "train.agent_func_path" in settings.given("not covered"):
+            occurs["multi-turn"] = "train.agent_func_path is set"
         self.traits = Traits(
             features=loop.FEATURES | {feature for feature, reaches in extra.items() if reaches},
             trainer=True,
@@ -59,13 +72,14 @@ class OpenRlhfTarget(LoopTarget):
             temperature=None,
             trained_temperature=settings[keys.TEMPERATURE],
             top_k=2 if settings["rollout.top_p"] < 1 and not _corrects(settings) else None,
-            layouts=loop.layouts(
+            layouts=loop_layouts(
                 ranks,
-                accumulates="train.micro_batch_size" in settings.given(),
+                accumulates="micro-batches" in occurs,
                 dynamic=settings[keys.DYNAMIC],
                 removes_padding=settings[keys.PACKING] or settings[keys.DYNAMIC],
             ),
             expects_kl=kl,
+            occurs=occurs,
             why_not=loop.WHY_NOT,
         )
         shown = [name for name in (ESTIMATOR, LOSS_TYPE, AGGREGATION) if name in ACTIONS]
@@ -127,17 +141,44 @@ def _corrects(settings: Options) -> bool:
     return bool(level != "off" or settings.values.get("algo.advantage.is_correction_enable"))
 
 
+def resolve(request: Request) -> Options:
+    written, accounted = request.written("OpenRLHF", "openrlhf.cli.train_ppo_ray", _ARITY)
+    given = gather("OpenRLHF", DEFAULTS, _USED | {GROUP_SIZE}, _renamed(written), _renamed(request.settings))
+    options = keys.ACCOUNTS.options(given, DEFAULTS, _USED, _typed)
+    number(keys.TEMPERATURE, options[keys.TEMPERATURE], 0, above=True)
+    return replace(options, keys=(*accounted, *options.keys))
+
+
+def _renamed(given: Mapping[str, Any]) -> dict[str, Any]:
+    return {keys.ALIASES.get(name.lstrip("-"), name): value for name, value in given.items()}
+
+
+def _typed(name: str, value: Any) -> Any:
+    action = ACTIONS[name]
+    kind: Any = bool if action.nargs == 0 else action.type
+    if action.choices:
+        value = "off" if value is False else value  # YAML reads a bare off as false
+        check_choice(name, value, list(action.choices))
+        return value
+    if action.nargs:
+        kind = list[kind]
+    value = coerce(name, value, kind | None if action.default is None else kind)
+    if isinstance(value, list) and len(value) not in ((1, 2) if action.nargs == "+" else (action.nargs,)):
+        raise UsageError(f"{name} takes a low and a high value, such as [0.2,0.28], not {value}")
+    return value
+
+
 def load(request: Request, ranks: int, workdir: Path) -> Target:
     options = resolve(request)
     if options["rollout.top_p"] < 1 and _corrects(options):
         note = "with top-p, what the sampler reports depends on its release and flags"
-        options = noting(options, Key("rollout.top_p", options.given()["rollout.top_p"], "not covered", note))
+        options = options.noting("rollout.top_p", "not covered", note)
     try:
         code.arguments({**options.values, **_SCRIPTED, GROUP_SIZE: options.group_size(GROUP_SIZE) or 2})
     except AssertionError as refusal:
         raise objection("OpenRLHF", refusal) from refusal
     target = OpenRlhfTarget(options, ranks)
-    rehearse("OpenRLHF", target.run)
+    rehearse("OpenRLHF", target)
     return target
 
 

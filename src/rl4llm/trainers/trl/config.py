@@ -15,10 +15,12 @@ from pathlib import Path
 from typing import Any
 
 from rl4llm.errors import UsageError, unknown
+from rl4llm.estimators.estimator import Estimator
 from rl4llm.losses.target import Key
 from rl4llm.plumbing.spelling import parse_value
 from rl4llm.trainers import command_line
 from rl4llm.trainers.config_values import check_choice, coerce, looks_mistyped, read_yaml, same, show
+from rl4llm.trainers.keys import Options, Use
 from rl4llm.trainers.request import Request
 from rl4llm.trainers.trl import axolotl
 from rl4llm.trainers.trl import keys as trl_keys
@@ -31,21 +33,32 @@ ON_CPU = {"use_cpu": True, "bf16": False, "fp16": False, "report_to": [], "outpu
 
 
 @dataclass(frozen=True)
-class Setup:
+class Setup(Options):
+    """Its `values` are the user's options that are used or scaled down."""
+
     family: str
     trainer_class: type
     config_class: type
-    values: Mapping[str, Any]
-    """The user's options that are used or scaled down."""
-    keys: tuple[Key, ...]
     arguments: Mapping[str, Any]
     """The user's values for parameters that a subclass adds to its constructor."""
-    given: Mapping[str, Any] = dataclasses.field(compare=False)
+    written: Mapping[str, Any] = dataclasses.field(compare=False)
     """Every option as the user wrote it."""
 
     @property
     def subclassed(self) -> bool:
         return self.trainer_class is not _stock(self.family, "Trainer")
+
+    @property
+    def estimator(self) -> Estimator | None:
+        """Of a class from `trl_trainer`."""
+        found = getattr(self.trainer_class, "estimator", None)
+        return found if isinstance(found, Estimator) else None
+
+    @property
+    def masks_truncated(self) -> bool:
+        return bool(
+            self.get("mask_truncated_completions") or (self.estimator and self.estimator.mask_truncated)
+        )
 
     @property
     def added(self) -> dict[str, Any]:
@@ -64,21 +77,20 @@ class Setup:
     def default(self, name: str, otherwise: Any = None) -> Any:
         return _default(_fields(self.config_class)[name]) if self.has(name) else otherwise
 
-    def but(self, **changes: Any) -> Setup:
-        arguments = {name: changes.pop(name, value) for name, value in self.arguments.items()}
-        return dataclasses.replace(self, values={**self.values, **changes}, arguments=arguments)
+    def __getitem__(self, name: str) -> Any:
+        return self.get(name, self.written.get(name))
 
-    def noting(self, name: str, use: trl_keys.Use, note: str) -> Setup:
-        """With this account of a key, be it the user's or a default."""
-        key = Key(name, show(name, self.get(name, self.given.get(name))), use, note)
-        keys = {**{old.name: old for old in self.keys}, name: key}
-        return dataclasses.replace(self, keys=tuple(keys.values()))
+    def but(self, changes: Mapping[str, Any]) -> Setup:
+        arguments = {name: changes.get(name, value) for name, value in self.arguments.items()}
+        others = {name: value for name, value in changes.items() if name not in arguments}
+        return dataclasses.replace(self, values={**self.values, **others}, arguments=arguments)
 
 
 def resolve(request: Request) -> Setup:
     config, trainer = request.config, request.trainer
-    pasted = command_line.options(command_line.pasted(request.overrides))
-    settings = {name.replace("-", "_"): value for name, value in pasted.items()} | dict(request.settings)
+    settings = {name.replace("-", "_"): value for name, value in request.pasted().items()} | dict(
+        request.settings
+    )
     from_config = _read(config)
     axolotls: tuple[Key, ...] = ()
     if axolotl.recognises(from_config):
@@ -98,7 +110,7 @@ def resolve(request: Request) -> Setup:
     keys += tuple(
         Key(name, show(name, value), "used", "given to the constructor") for name, value in arguments.items()
     )
-    return Setup(family, trainer_class, config_class, values, axolotls + keys, arguments, given)
+    return Setup(values, axolotls + keys, family, trainer_class, config_class, arguments, given)
 
 
 def _arguments(
@@ -123,7 +135,7 @@ def _account(
     known = own | loop
     saved = len(own & set(given)) > len(own) / 2  # a file that a program wrote, with every option in it
 
-    def classify(name: str, value: Any) -> tuple[trl_keys.Use, str]:
+    def classify(name: str, value: Any) -> tuple[Use, str]:
         if name in added:
             return "used", ""
         if saved and name == "router_aux_loss_coef" and value is None:

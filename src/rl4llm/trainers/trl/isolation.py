@@ -21,7 +21,7 @@ import numpy as np
 import torch
 from accelerate.state import AcceleratorState, GradientState, PartialState
 
-from rl4llm.trainers.rehearsal import silenced
+from rl4llm.trainers.loop import silenced
 
 #: What a launcher such as torchrun or `accelerate launch` tells its processes.
 _LAUNCHER = re.compile(

@@ -10,9 +10,9 @@ from __future__ import annotations
 import difflib
 import re
 from collections.abc import Collection, Mapping
-from typing import Any, Literal
+from typing import Any
 
-Use = Literal["used", "scaled down", "irrelevant", "not covered"]
+from rl4llm.trainers.keys import Accounts, Use, reason
 
 _BATCH = "the audit's batches are small, but are cut up in the same way"
 SHARDING = ("deepspeed", "fsdp", "fsdp_config")
@@ -45,40 +45,44 @@ _NOT_COVERED = {
 PASSED_ON = ("use_liger_kernel", "average_tokens_across_devices", "label_smoothing_factor")
 _SAMPLING = {"temperature", "top_k", "top_p", "min_p"}
 
+#: Whatever a training script calls these, they are no part of a loss.
+HARMLESS = re.compile(r"(wandb|swanlab|mlflow|comet|hub|datasets?|tokenizer|lora|bnb)_.*")
 _IRRELEVANT = {
-    "acts on the gradient after it is computed": (
-        r"learning_rate|lr_scheduler_.*|warmup_.*|adam_.*|optim.*|weight_decay|max_grad_norm|adafactor"
+    r"learning_rate|lr_scheduler_.*|warmup_.*|adam_.*|optim.*|weight_decay|max_grad_norm|adafactor": (
+        "it acts on the gradient after it is computed"
     ),
-    "rounding only: the audit computes in float32": (
-        r"bf16.*|fp16.*|tf32|(torch_)?dtype|cast_lm_head_to_fp32|load_in_.*|bnb_.*|use_bnb_.*"
+    r"bf16.*|fp16.*|tf32|(torch_)?dtype|cast_lm_head_to_fp32|load_in_.*|bnb_.*|use_bnb_.*": (
+        "it sets rounding only: the audit computes in float32"
     ),
-    "chooses the model or which of its weights train: a table of logits stands in": (
-        r"model_.*|ref_model_init_kwargs|ref_adapter_name|trust_remote_code|attn_implementation"
-        r"|use_peft|lora_.*|use_rslora|use_dora|force_use_ref_model"
-        r"|base_model_attribute_name|pad_token|padding_value|label_pad_token_id"
+    r"model_.*|ref_model_init_kwargs|ref_adapter_name|trust_remote_code|attn_implementation"
+    r"|use_peft|lora_.*|use_rslora|use_dora|force_use_ref_model"
+    r"|base_model_attribute_name|pad_token|padding_value|label_pad_token_id": (
+        "it chooses the model or which of its weights train: a table of logits stands in"
     ),
-    "chooses the data or the rewards: the audit scripts its own": (
-        r"datasets?(_.*)?|shuffle_dataset|max_(prompt|completion|target)_length|truncation_mode"
-        r"|system_prompt|chat_template.*|reward_funcs|cosine_.*|repetition_(n_grams|max_penalty)"
-        r"|code_.*|e2b_.*|morph_.*|ioi_.*|parallel_code_.*|max_completion_len|soft_punish_cache|tools"
-        r"|(data_)?seed|dataloader_.*|remove_unused_columns|label_names|group_by_length|length_column_name"
-        r"|train_sampling_strategy|ignore_data_skip|preprocessing_num_workers|tokenizer_name_or_path"
+    r"datasets?(_.*)?|shuffle_dataset|max_(prompt|completion|target)_length|truncation_mode"
+    r"|system_prompt|chat_template.*|reward_funcs|cosine_.*|repetition_(n_grams|max_penalty)"
+    r"|code_.*|e2b_.*|morph_.*|ioi_.*|parallel_code_.*|max_completion_len|soft_punish_cache|tools"
+    r"|(data_)?seed|dataloader_.*|remove_unused_columns|label_names|group_by_length|length_column_name"
+    r"|train_sampling_strategy|ignore_data_skip|preprocessing_num_workers|tokenizer_name_or_path": (
+        "it chooses the data or the rewards: the audit scripts its own"
     ),
-    "where and how fast things are computed, not what": (
-        r"vllm_(?!importance).*|ds3_.*|cache_implementation|use_transformers_.*|transformers_.*"
-        r"|precompute_ref_.*|activation_offloading|use_(num_)?logits_to_keep|ignore_bias_buffers|env"
-        r"|(gradient|activation)_checkpointing.*|torch_(compile|empty_cache).*|torchdynamo|jit_mode_eval"
-        r"|use_(cpu|cache|ipex|mps_device)|no_cuda|ddp_.*|local_rank|tpu_.*|full_determinism|num_processes"
-        r"|auto_find_batch_size|liger_kernel_config|half_precision_backend|mp_parameters|ray_scope"
+    r"vllm_(?!importance).*|ds3_.*|cache_implementation|use_transformers_.*|transformers_.*"
+    r"|precompute_ref_.*|activation_offloading|use_(num_)?logits_to_keep|ignore_bias_buffers|env"
+    r"|(gradient|activation)_checkpointing.*|torch_(compile|empty_cache).*|torchdynamo|jit_mode_eval"
+    r"|use_(cpu|cache|ipex|mps_device)|no_cuda|ddp_.*|local_rank|tpu_.*|full_determinism|num_processes"
+    r"|auto_find_batch_size|liger_kernel_config|half_precision_backend|mp_parameters|ray_scope": (
+        "it sets where and how fast things are computed, not what"
     ),
-    "logging, saving, evaluation or the length of the run": (
-        r"log_.*|logging_.*|(wandb|swanlab|mlflow|comet)_.*|num_completions_to_print|num_generations_eval|eval.*"
-        r"|generate_during_eval|benchmarks|callbacks|.*hub_.*|overwrite_.*|save_.*"
-        r"|output_dir|num_train_epochs|max_steps|do_.*|report_to|run_name|project|trackio_.*|disable_tqdm|debug"
-        r"|push_to_hub|include_.*|.*_eval_.*|.*_best_model.*|greater_is_better|prediction_loss_only"
-        r"|skip_memory_metrics|resume_from_checkpoint|restore_callback_.*|enable_jit_checkpoint"
+    r"log_.*|logging_.*|(wandb|swanlab|mlflow|comet)_.*|num_completions_to_print|num_generations_eval|eval.*"
+    r"|generate_during_eval|benchmarks|callbacks|.*hub_.*|overwrite_.*|save_.*"
+    r"|output_dir|num_train_epochs|max_steps|do_.*|report_to|run_name|project|trackio_.*|disable_tqdm|debug"
+    r"|push_to_hub|include_.*|.*_eval_.*|.*_best_model.*|greater_is_better|prediction_loss_only"
+    r"|skip_memory_metrics|resume_from_checkpoint|restore_callback_.*|enable_jit_checkpoint": (
+        "it sets logging, saving, evaluation or the length of the run"
     ),
+    HARMLESS.pattern: "it is no part of the loss",
 }
+ACCOUNTS = Accounts(_NOT_COVERED, SCALED_DOWN, _IRRELEVANT)
 
 #: Keys of older TRL and transformers releases, and of common training scripts such as open-r1's.
 ELSEWHERE = frozenset(
@@ -105,8 +109,6 @@ ELSEWHERE = frozenset(
     """.split()  # noqa: SIM905
 )
 KNOWN_ELSEWHERE = ELSEWHERE | {*_NOT_COVERED, "use_liger_loss"}
-#: Whatever a training script calls these, they are no part of a loss.
-HARMLESS = re.compile(r"(wandb|swanlab|mlflow|comet|hub|datasets?|tokenizer|lora|bnb)_.*")
 
 
 def classify(
@@ -124,22 +126,19 @@ def classify(
         if value is None:
             return "irrelevant", "left unset, and the installed trainer has no such option"
         return "not covered", _why_unknown(name, value, own)
-    if name in SCALED_DOWN and (name in own or name not in ELSEWHERE):
-        return "scaled down", SCALED_DOWN[name]
-    if note := why_irrelevant(name):
+    if name in ELSEWHERE and name not in own and (note := why_irrelevant(name)):
         return "irrelevant", note
-    if name in own or name in PASSED_ON:
-        return "used", ""
-    if at_default or (name in KNOWN_ELSEWHERE and not value):
-        return "irrelevant", "at its default, which is what was audited"
-    if name in KNOWN_ELSEWHERE:
-        return "not covered", _why_unknown(name, value, own)
-    return "not covered", "it acts on the training loop in a way that the audit does not follow"
+    otherwise = "it acts on the training loop in a way that the audit does not follow"
+    return ACCOUNTS.use(
+        name,
+        used=(name in own or name in PASSED_ON) and not ACCOUNTS.lists(name),
+        at_default=at_default or (name in KNOWN_ELSEWHERE and not value),
+        otherwise=_why_unknown(name, value, own) if name in KNOWN_ELSEWHERE else otherwise,
+    )
 
 
 def why_irrelevant(name: str) -> str | None:
-    found = (note for note, pattern in _IRRELEVANT.items() if re.fullmatch(pattern, name))
-    return next(found, "no part of the loss" if HARMLESS.fullmatch(name) else None)
+    return reason(name, _IRRELEVANT)
 
 
 def _why_unknown(name: str, value: Any, own: Collection[str]) -> str:

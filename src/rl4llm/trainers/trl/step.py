@@ -65,6 +65,8 @@ class Step:
         self.passes = 2 if script.stale and setup.has("num_iterations") else 1
         self.keeps_dropout = False
         """Whether the trainer left the model's dropout on."""
+        self.beta = 0.0
+        """The weight of the KL term, once the trainer's constructor has had its say."""
 
     def run(self) -> Outcome:
         ranks, options = self.script.layout.ranks, self._options(self.workdir)
@@ -85,7 +87,7 @@ class Step:
         trainer = self._pair_trainer(args) if pairs else self._group_trainer(args, self.workdir)
         trainer.remove_callback(PrinterCallback)
         trainer.add_callback(recorder)
-        self.keeps_dropout = trainer.model.dropout.p > 0
+        self.keeps_dropout, self.beta = trainer.model.dropout.p > 0, getattr(trainer, "beta", 0.0)
         return recorder.gradients, float(trainer.train().training_loss)
 
     def _options(self, workdir: Path) -> dict[str, Any]:

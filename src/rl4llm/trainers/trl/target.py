@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import chdir
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from importlib.metadata import version
 from importlib.util import find_spec
+from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,10 +21,9 @@ from rl4llm.losses.script import Layout, Outcome, Script
 from rl4llm.losses.target import CannotShow, Description, Feature, Option, Target, Traits
 from rl4llm.trainers.config_values import same, show
 from rl4llm.trainers.layouts import across, where_it_ran
-from rl4llm.trainers.rehearsal import objection, tiny_script
+from rl4llm.trainers.loop import objection, only_size, tiny_script
 from rl4llm.trainers.request import Request
 from rl4llm.trainers.trl.config import Setup, loss_types, resolve
-from rl4llm.trainers.trl.toggles import toggles
 from rl4llm.trainers.versions import importing, release, version_keys, versions
 
 with importing("trl"):
@@ -45,10 +45,37 @@ _WHY_NOT = {
     Feature.SAMPLER: "the sampler's log-probabilities reach the loss only with vLLM's correction on",
     Feature.REF: "beta is 0, so there is no KL term",
 }
+_OTHER_VALUES: dict[str, tuple[Any, ...]] = {
+    "beta": (0.05, 0.3),
+    "epsilon": (0.05, 0.6),
+    "epsilon_high": (0.05, 0.6),
+    "delta": (1.3, 3.0),
+    "entropy_coef": (0.0, 0.1),
+    "top_entropy_quantile": (0.3, 1.0),
+    "scale_rewards": (True, False),
+    "importance_sampling_level": ("token", "sequence"),
+    "off_policy_mask_threshold": (None, 0.01),
+    "sapo_temperature_pos": (0.5, 2.0),
+    "sapo_temperature_neg": (0.5, 2.0),
+    "normalize_advantages": (True, False),
+    "label_smoothing": (0.1, 0.3),
+    "ld_alpha": (0.2, 0.8),
+    "use_weighting": (True, False),
+}
+_CLIPPING = ("epsilon", "epsilon_high", "delta", "importance_sampling_level")
+_CLIPPED_LOSSES = (None, "grpo", "bnpo", "dr_grpo", "dapo", "luspo")
+_ALWAYS_LIVE = (
+    *("loss_type", "entropy_coef", "top_entropy_quantile", "scale_rewards", "normalize_advantages"),
+    *("ld_alpha", "use_weighting"),
+)
 
 
 class TrlTarget(Target):
-    def __init__(self, setup: Setup, workdir: Path, sampling: Mapping[str, Any], ranks: int) -> None:
+    def __init__(
+        self, setup: Setup, workdir: Path, sampling: Mapping[str, Any], ranks: int, has_kl: bool
+    ) -> None:
+        """`sampling` and `has_kl` are as a rehearsal found them."""
+        self.has_kl = has_kl = has_kl or bool(setup.get("beta"))
         self.setup, self.workdir, self.sampling, self.ranks = setup, workdir, sampling, ranks
         pairs = setup.family == "DPO"
         sampled_at = float(sampling.get("temperature") or 1.0)
@@ -57,18 +84,20 @@ class TrlTarget(Target):
             "temperature" not in (setup.get("generation_kwargs") or {})
         )
         self.traits = Traits(
-            features=_features(setup),
+            features=_features(setup, has_kl),
             kind="pairs" if pairs else "loss",
             trainer=True,
             float32=True,
             seconds_per_call=0.05,
-            group_size=2 if pairs else None,
+            group_size=2 if pairs else only_size(setup.estimator),
             trained_group_size=setup.get("num_generations"),
             temperature=None if self.follows_temperature else sampled_at,
             trained_temperature=sampled_at,
             top_k=2 if _truncated(sampling) and not _corrects_sampler(setup) else None,
             layouts=_layouts(setup, ranks),
-            expects_kl=not pairs and bool(setup.get("beta")),
+            expects_kl=not pairs and has_kl,
+            occurs=dict(_occurs(setup)),
+            masks_truncated=setup.masks_truncated,
             why_not=_WHY_NOT,
         )
         self.description = Description(
@@ -77,13 +106,14 @@ class TrlTarget(Target):
             settings={name: show(name, value) for name, value in {**setup.values, **setup.arguments}.items()},
             keys=setup.keys + version_keys("trl"),
             limits=_limits(setup, ranks),
+            objective=tuple(_objective(setup, sampling)),
         )
 
     @alone()
     def run(self, script: Script) -> Outcome:
         setup = self.setup
         if self.follows_temperature:
-            setup = setup.but(temperature=script.temperature)
+            setup = setup.but({"temperature": script.temperature})
         step = Step(setup, script, self.workdir)
         outcome = step.run()
         if (step.stage.sampling.get("temperature") or 1.0) != script.temperature:
@@ -97,10 +127,17 @@ class TrlTarget(Target):
         ]
 
     def with_kl(self) -> Target | None:
-        return None if Feature.REF in self.traits.features else self._but(beta=0.1)
+        whole_loss = self.setup.estimator is not None and self.setup.estimator.whole_loss
+        return None if Feature.REF in self.traits.features or whole_loss else self._but(beta=0.1)
 
     def _but(self, **changes: Any) -> TrlTarget:
-        return TrlTarget(self.setup.but(**changes), self.workdir, self.sampling, self.ranks)
+        return TrlTarget(
+            self.setup.but(changes),
+            self.workdir,
+            self.sampling,
+            self.ranks,
+            self.has_kl and "beta" not in changes,
+        )
 
 
 @alone()
@@ -122,7 +159,7 @@ def load(request: Request, ranks: int, workdir: Path) -> Target:
     if _own_layout(setup) is None:
         note = "neither it nor gradient_accumulation_steps divides the other"
         setup = setup.noting("steps_per_generation", "not covered", note)
-    return TrlTarget(setup, workdir, sampling, ranks)
+    return TrlTarget(setup, workdir, sampling, ranks, bool(rehearsed.beta))
 
 
 @alone()
@@ -148,7 +185,7 @@ def _rehearse(setup: Setup, workdir: Path) -> Step:
     name = setup.trainer_class.__name__
     try:
         with chdir(workdir):
-            step = Step(setup, tiny_script(), workdir)
+            step = Step(setup, tiny_script(only_size(setup.estimator) or 2), workdir)
             step.run()
     except CannotShow as error:
         raise UsageError(f"{name} cannot be audited: {error}") from error
@@ -182,8 +219,8 @@ def _account_for_vllm(setup: Setup) -> Setup:
         return setup.noting("use_vllm", "used", "a scripted sampler stands in for vLLM itself")
     if _corrects_sampler(setup):
         note = "its importance correction is audited only from trl 1.0; it was switched off here"
-        return setup.noting("use_vllm", "not covered", note).but(use_vllm=False)
-    return setup.noting("use_vllm", "irrelevant", "in this release it only samples").but(use_vllm=False)
+        return setup.noting("use_vllm", "not covered", note).but({"use_vllm": False})
+    return setup.noting("use_vllm", "irrelevant", "in this release it only samples").but({"use_vllm": False})
 
 
 def _account_for_liger(setup: Setup) -> Setup:
@@ -196,13 +233,13 @@ def _account_for_liger(setup: Setup) -> Setup:
             setup = setup.noting(name, "used", f"the loss of liger-kernel {version('liger-kernel')} ran")
         else:
             note = "TRL's own loss was audited: for Liger's, run pip install --no-deps liger-kernel"
-            setup = setup.noting(name, "not covered", note).but(**{name: False})
+            setup = setup.noting(name, "not covered", note).but({name: False})
     return setup
 
 
 def _account_for_dropout(setup: Setup, kept: bool) -> Setup:
     """Dropout enters a token's weight where two passes over it are compared."""
-    given, own = setup.given, _own_layout(setup)
+    given, own = setup.written, _own_layout(setup)
     rates = {}
     if not same(given.get("use_peft"), False) and ("lora_dropout" in given or given.get("use_peft")):
         name = "lora_dropout" if "lora_dropout" in given else "use_peft"
@@ -231,7 +268,7 @@ def _truncated(sampling: Mapping[str, Any]) -> bool:
     return bool((top_k or 0) > 0 or (top_p or 1) < 1 or min_p)
 
 
-def _features(setup: Setup) -> frozenset[Feature]:
+def _features(setup: Setup, has_kl: bool) -> frozenset[Feature]:
     groups = setup.family != "DPO"
     offered = {
         Feature.LOGITS: True,
@@ -242,11 +279,56 @@ def _features(setup: Setup) -> frozenset[Feature]:
         Feature.REWARDS: groups,
         Feature.MISSING_REWARDS: groups and release("trl") >= (0, 16),
         Feature.OLD: setup.has("num_iterations"),
-        Feature.REF: not groups or setup.get("beta"),
+        Feature.REF: not groups or has_kl,
         Feature.SAMPLER: _corrects_sampler(setup),
-        Feature.MASKED_ROWS: setup.get("mask_truncated_completions"),
+        Feature.MASKED_ROWS: setup.masks_truncated,
     }
     return frozenset(feature for feature, reaches in offered.items() if reaches)
+
+
+def _occurs(setup: Setup) -> Iterator[tuple[str, str]]:
+    """The inputs that this configuration is sure to meet, each with why."""
+    accumulated, own = setup.get("gradient_accumulation_steps"), _own_layout(setup)
+    if own is not None and own.declared and accumulated > 1:
+        yield "micro-batches", f"gradient_accumulation_steps is {accumulated}"
+    elif (
+        own is not None
+        and own.declared
+        and _own_loss(setup)
+        and "gradient_accumulation_steps" not in setup.values
+    ):
+        yield "micro-batches", "TRL calls your subclass's loss on each micro-batch whenever it accumulates"
+    if setup.masks_truncated:
+        yield "masked-rows", "truncated completions are masked"
+
+
+def _own_loss(setup: Setup) -> bool:
+    """Whether a subclass overrides the loss, and so answers for how it is cut up."""
+    mine = takewhile(lambda kind: not kind.__module__.startswith("trl."), setup.trainer_class.__mro__)
+    return any(vars(kind).keys() & {"compute_loss", "_compute_loss", "training_step"} for kind in mine)
+
+
+def _objective(setup: Setup, sampling: Mapping[str, Any]) -> Iterator[str]:
+    """What changes the objective, and is no part of the estimator that is named."""
+    weights = setup.get("reward_weights") or ()
+    if any(weight != 1 for weight in weights):
+        names = setup.written.get("reward_funcs")
+        names = names if isinstance(names, list) and len(names) == len(weights) else [""] * len(weights)
+        listed = ", ".join(f"{weight:g} {name}".strip() for weight, name in zip(weights, names, strict=True))
+        yield f"The reward is a weighted sum of the reward functions: {listed} (reward_weights)."
+    if setup.get("multi_objective_aggregation") == "normalize_then_sum":
+        yield "Each reward is standardised in its group before they are summed (multi_objective_aggregation)."
+    if bounds := setup.get("reward_clip_range"):
+        yield f"Rewards are clipped to between {bounds[0]:g} and {bounds[1]:g} (reward_clip_range)."
+    if setup.masks_truncated:
+        yield (
+            "A response that reaches max_completion_length gets no gradient, though its reward still counts "
+            "in its group's baseline (mask_truncated_completions)."
+        )
+    if (temperature := sampling.get("temperature") or 1) != 1:
+        yield f"The policy that is trained is the model at temperature {temperature:g}."
+    if _truncated(sampling):
+        yield "Responses are sampled from the likeliest tokens only (top_k, top_p or min_p)."
 
 
 def _layouts(setup: Setup, ranks: int) -> tuple[Layout, ...]:
@@ -271,7 +353,8 @@ def _own_layout(setup: Setup) -> Layout | None:
     # A statistic of each micro-batch, or of each round of sampling, rightly changes with its size.
     by_piece = setup.get("top_entropy_quantile", 1) < 1 or "aot" in str(setup.get("loss_type"))
     by_round = (
-        setup.get("scale_rewards") == "batch"
+        (setup.estimator is not None and setup.estimator.spans_batch)
+        or setup.get("scale_rewards") == "batch"
         or setup.get("normalize_advantages")
         or setup.get("multi_objective_aggregation") == "normalize_then_sum"
     )
@@ -283,6 +366,41 @@ def _own_layout(setup: Setup) -> Layout | None:
     rounds = min(accumulated // sampled, MOST_PIECES // min(sampled, 2))
     pieces = rounds * min(sampled, MOST_PIECES // rounds)
     return Layout(pieces, declared=not (by_piece or by_round), rounds=rounds)
+
+
+class Toggle(NamedTuple):
+    name: str
+    others: list[Any]
+    certain: bool
+
+
+def toggles(setup: Setup) -> Iterator[Toggle]:
+    """A dead option fails only if the user changed it and their loss type has a use for it."""
+    for name, others in _candidates(setup).items() if setup.estimator is None else ():
+        value = setup.get(name)
+        changed, live = value != setup.default(name), _live(name, setup)
+        # Overriding code often drops these two, which a later run may well switch on.
+        watched = name in setup.values or (setup.subclassed and name in ("beta", "epsilon"))
+        if changed or (live and watched):
+            yield Toggle(name, [other for other in others if other != value], changed and live)
+    for name, value in setup.added.items():
+        if isinstance(value, bool | int | float):
+            yield Toggle(name, [not value] if isinstance(value, bool) else [2 * value or 1, 0], False)
+
+
+def _candidates(setup: Setup) -> dict[str, tuple[Any, ...]]:
+    found = {name: others for name, others in _OTHER_VALUES.items() if setup.has(name)}
+    if setup.subclassed and setup.has("loss_type"):
+        names = ("sigmoid", "ipo") if setup.family == "DPO" else ("grpo", "dr_grpo")
+        listed = isinstance(setup.get("loss_type"), list)
+        found["loss_type"] = tuple([name] if listed else name for name in names)
+    return found
+
+
+def _live(name: str, setup: Setup) -> bool:
+    if name in _CLIPPING:
+        return setup.get("loss_type") in _CLIPPED_LOSSES
+    return name in _ALWAYS_LIVE or (name == "beta" and setup.family != "DPO")
 
 
 def _limits(setup: Setup, ranks: int) -> tuple[str, ...]:

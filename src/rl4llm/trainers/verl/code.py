@@ -6,8 +6,8 @@ from __future__ import annotations
 
 from importlib.util import find_spec
 
-from rl4llm.trainers.stand_ins import stand_ins
 from rl4llm.trainers.versions import importing
+from rl4llm.usercode.stubs import stubbed_for
 
 #: What verl imports for its data loaders, servers, queue and models. An installed one is left real.
 _UNUSED = (
@@ -18,7 +18,7 @@ _UNUSED = (
 with importing("verl"):
     import verl.utils.transferqueue_utils  # first, as it has a fallback of its own for a missing queue
 
-with importing("verl"), stand_ins("verl", [name for name in _UNUSED if not find_spec(name)]):
+with importing("verl"), stubbed_for("verl", [name for name in _UNUSED if not find_spec(name)]):
     from omegaconf import OmegaConf
     from omegaconf.errors import OmegaConfBaseException
     from tensordict import NonTensorStack, TensorDict

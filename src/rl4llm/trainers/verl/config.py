@@ -5,24 +5,28 @@ from __future__ import annotations
 import ast
 import dataclasses
 import inspect
+import os
 import re
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache
-from importlib import import_module
+from importlib import import_module, invalidate_caches
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
-from rl4llm.errors import number
+from rl4llm.errors import UsageError, number
 from rl4llm.losses.target import Key
-from rl4llm.trainers import command_line
 from rl4llm.trainers.command_line import Unresolved
 from rl4llm.trainers.config_values import check_choice, coerce, show
-from rl4llm.trainers.dotted import Options, flatten, from_file, gather
-from rl4llm.trainers.request import Request
+from rl4llm.trainers.keys import Options
+from rl4llm.trainers.request import Request, flatten, from_file, gather
 from rl4llm.trainers.verl import code, keys
 from rl4llm.trainers.verl.keys import ACTOR, AGGREGATION, ESTIMATOR, LOSS_MODE
+from rl4llm.usercode.loading import describe
 
-_PROGRAM = r"^verl\.trainer\.main_ppo$|verl/trainer/main_ppo\.py$"
+_REGISTRIES = (code.core_algos.ADV_ESTIMATOR_REGISTRY, code.core_algos.POLICY_LOSS_REGISTRY)
 #: Options that verl reads but leaves out of its file of defaults.
 _UNLISTED = {
     "algorithm.gdpo_reward_keys": None,
@@ -71,10 +75,9 @@ def instantiate(node: Any) -> Any:
     return getattr(import_module(module), name)(**fields)
 
 
-@cache
 def choices() -> dict[str, list[str]]:
     kl = [name for name in _compared(code.core_algos.kl_penalty_forward) if name != "full"]  # it only raises
-    kl += [f"{name}+" for name in kl]
+    kl = [*kl, *(f"{name}+" for name in kl)]
     return {
         LOSS_MODE: list(code.core_algos.POLICY_LOSS_REGISTRY),
         ESTIMATOR: list(code.core_algos.ADV_ESTIMATOR_REGISTRY),
@@ -84,6 +87,7 @@ def choices() -> dict[str, list[str]]:
     }
 
 
+@cache
 def _compared(function: Callable[..., Any]) -> list[str]:
     """The strings that a function compares things with: its modes, where it keeps no registry."""
     tests = [
@@ -93,31 +97,69 @@ def _compared(function: Callable[..., Any]) -> list[str]:
     return list(dict.fromkeys(value for value in constants if isinstance(value, str)))
 
 
-def resolve(request: Request) -> Options:
-    config, accounted = request.config, []
-    if command_line.is_script(config):
-        program, words = command_line.launch(str(config), "verl", _PROGRAM)
-        written = command_line.options(words)
-        if not re.search(_PROGRAM, program):
-            accounted.append(
-                Key("program", program, "not covered", "verl.trainer.main_ppo was audited instead")
-            )
-    else:
-        written = from_file("verl", config)
-    written = _with_base_file(
-        written | command_line.options(command_line.pasted(request.overrides)), accounted
-    )
+@dataclasses.dataclass(frozen=True)
+class VerlOptions(Options):
+    """`added` is what the user's `external_lib` put into each of verl's two registries."""
+
+    added: tuple[Mapping[str, Any], ...] = ({}, {})
+
+    @contextmanager
+    def registries(self) -> Iterator[None]:
+        """With the user's functions registered for now, so that one audit's are not the next one's."""
+        with mock.patch.dict(_REGISTRIES[0], self.added[0]), mock.patch.dict(_REGISTRIES[1], self.added[1]):
+            yield
+
+
+def _imported(modules: Any) -> tuple[tuple[Mapping[str, Any], ...], list[str]]:
+    """Import `external_lib` as verl would when started in this folder. A path to a file will also do."""
+    before, failures = [dict(each) for each in _REGISTRIES], []
+    with VerlOptions({}, ()).registries(), mock.patch.object(sys, "path", [os.getcwd(), *sys.path]):
+        for name in coerce(keys.EXTERNAL, modules, list[str] | None) or ():
+            folder, known = None, set(sys.modules)
+            if name.endswith(".py"):
+                folder, name = str(Path(name).parent.absolute()), Path(name).stem
+            try:
+                with mock.patch.object(sys, "path", [*filter(None, [folder]), *sys.path]):
+                    invalidate_caches()
+                    import_module(name)
+            except UsageError:
+                raise
+            except Exception as error:
+                # One that is for the model may need a GPU's packages. The key then stays not covered.
+                if not isinstance(error, ImportError):
+                    raise UsageError(
+                        f"importing {name}, the external_lib, raised {describe(error)}"
+                    ) from error
+                failures.append(f"The external_lib {name} was not imported ({describe(error)})")
+            # The next audit must run it again, to have it register again.
+            registering = {getattr(x, "__module__", "") for each in _REGISTRIES for x in each.values()}
+            for loaded in ({name} | registering) - known:
+                if not loaded.startswith(("rl4llm.", "verl.")):
+                    sys.modules.pop(loaded, None)
+        added = tuple(
+            {name: each for name, each in now.items() if old.get(name) != each}
+            for old, now in zip(before, _REGISTRIES, strict=True)
+        )
+    return added, failures
+
+
+def resolve(request: Request) -> VerlOptions:
+    written, accounted = request.written("verl", "verl.trainer.main_ppo")
+    written = _with_base_file(written, accounted)
     used = {name for name in defaults() if re.fullmatch(keys.USED, name)}
-    given = gather("verl", defaults(), used | keys.SIZES, written, request.settings)
-    values = dict(defaults())
-    for name, value in _interpolated(given).items():
-        key = keys.ACCOUNTS.key(name, value, defaults(), used)
-        if key.use == "used" or (key.use == "scaled down" and name in keys.SIZES):
-            values[name] = _typed(name, value)
-            key = dataclasses.replace(key, value=show(name, values[name]))
-        accounted.append(key)
-    number(keys.TEMPERATURE, values[keys.TEMPERATURE], 0, above=True)
-    return Options(values, tuple(accounted))
+    given = gather("verl", defaults(), used | keys.SIZES | {keys.EXTERNAL}, written, request.settings)
+    given = _interpolated(given)
+    modules = given.get(keys.EXTERNAL)
+    added, failures = _imported(None if isinstance(modules, Unresolved) else modules)
+    with VerlOptions({}, (), added).registries():
+        try:
+            options = keys.ACCOUNTS.options(given, defaults(), used, _typed)
+        except UsageError as error:
+            raise UsageError(". ".join([str(error).rstrip("."), *failures])) if failures else error from None
+    if options[ESTIMATOR] in added[0] or options[LOSS_MODE] in added[1]:
+        options = options.noting(keys.EXTERNAL, "used", "it was imported, and what it registered ran")
+    number(keys.TEMPERATURE, options[keys.TEMPERATURE], 0, above=True)
+    return VerlOptions(options.values, (*accounted, *options.keys), added)
 
 
 def _with_base_file(written: dict[str, Any], accounted: list[Key]) -> dict[str, Any]:
@@ -158,6 +200,8 @@ def _typed(name: str, value: Any) -> Any:
     kind: Any = float | None
     if isinstance(default, bool | str) or name == keys.GROUP_SIZE:
         kind = type(default)
+    elif name == "critic.enable":
+        kind = bool | None
     elif name in keys.SIZES or name.endswith("top_k"):
         kind = int | None
     elif "gdpo" in name:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from rl4llm.trainers.dotted import Accounts
+from rl4llm.trainers.keys import Accounts
 
 ACTOR = "actor_rollout_ref.actor"
 ROLLOUT = "actor_rollout_ref.rollout"
@@ -20,6 +20,7 @@ REMOVE_PADDING = "actor_rollout_ref.model.use_remove_padding"
 USE_V1 = "trainer.use_v1"
 MAX_LENGTH = "data.max_response_length"
 MICRO_BATCH = (f"{ACTOR}.ppo_micro_batch_size", f"{ACTOR}.ppo_micro_batch_size_per_gpu")
+EXTERNAL = "actor_rollout_ref.model.external_lib"
 SIZES = {GROUP_SIZE, MAX_LENGTH, *MICRO_BATCH}
 
 #: The options of the loss and the advantage, each of which should move the gradient.
@@ -43,7 +44,9 @@ USED = "|".join(
 
 _MODELS = r"actor_rollout_ref\.(actor|ref)"
 ACCOUNTS = Accounts(
-    sizes=SIZES,
+    group_size=GROUP_SIZE,
+    sizes=(MAX_LENGTH, *MICRO_BATCH),
+    of_the_machine=r".*\.ulysses_sequence_parallel_size",
     not_covered={
         r"algorithm\.filter_groups\.enable": "groups are filtered in sampling, which the audit scripts",
         r"algorithm\.use_pf_ppo": "it resamples the batch at random",
@@ -74,16 +77,16 @@ ACCOUNTS = Accounts(
         rf"{_MODELS}\.(fsdp_config\.)?strategy": "fsdp and fsdp2 share one engine; several ranks use fsdp2",
     },
     irrelevant={
-        rf"{ACTOR}\.(optim\..*|grad_clip)": "acts on the gradient after it is computed",
-        r"critic\..*|trainer\.critic_warmup": "trains the critic: the audit scripts its values",
+        rf"{ACTOR}\.(optim\..*|grad_clip)": "it acts on the gradient after it is computed",
+        r"critic\..*|trainer\.critic_warmup": "it trains the critic: the audit scripts its values",
         r"actor_rollout_ref\.model\..*|.*\.freeze_vision_tower": (
-            "chooses the model or which of its weights train: a table of logits stands in"
+            "it chooses the model or which of its weights train: a table of logits stands in"
         ),
         r"(data|reward|reward_model|custom_reward_function|sandbox_fusion)\..*": (
-            "chooses the data or the rewards: the audit scripts its own"
+            "it chooses the data or the rewards: the audit scripts its own"
         ),
         r"algorithm\.(filter_groups\..*|kl_ctrl\.(horizon|target_kl)|pf_ppo\..*)|distillation\..*"
-        rf"|{ROLLOUT}\.multi_turn\..*|.*\.(qat|mtp)\..*": "matters only with a switch of its own",
+        rf"|{ROLLOUT}\.multi_turn\..*|.*\.(qat|mtp)\..*": "it matters only with a switch of its own",
         rf"{_MODELS}\.(use_torch_compile|fsdp_config\.(.*offload.*|fsdp_size|.*dtype|forward_prefetch|wrap_policy.*"
         r"|reshard_after_forward|use_orig_params|use_torch_compile|seed|full_determinism))"
         r"|actor_rollout_ref\.(ref\.(log_prob_|entropy_).*|hybrid_engine|nccl_timeout)"
@@ -92,12 +95,12 @@ ACCOUNTS = Accounts(
         r"|free_cache_engine|layered_summon|cudagraph_capture_sizes|checkpoint_engine\..*|agent\.num_workers"
         r"|multi_stage_wake_up|nnodes|n_gpus_per_node)"
         r"|(ray_kwargs|ray_init|transfer_queue|hydra)\..*|trainer\.(device|ray_wait_.*)": (
-            "sets where, how fast and how precisely things are computed, not what"
+            "it sets where, how fast and how precisely things are computed, not what"
         ),
-        r"trainer\.(logger|project_name|experiment_name|total_.*|.*_freq|(log_)?val_.*|.*_dir|resume_.*|.*ckpt.*)"
+        r"trainer\.(checkpoint_callback_class|logger|project_name|experiment_name|total_.*|.*_freq|(log_)?val_.*|.*_dir|resume_.*|.*ckpt.*)"
         rf"|.*profiler.*|{ACTOR}\.checkpoint\..*"
         rf"|{ROLLOUT}\.((val_kwargs|trace|prometheus)\..*|disable_log_stats)": (
-            "sets logging, saving, evaluation or the length of the run"
+            "it sets logging, saving, evaluation or the length of the run"
         ),
     },
 )

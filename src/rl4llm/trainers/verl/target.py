@@ -10,17 +10,17 @@ from typing import Any
 
 import torch
 
+from rl4llm.errors import UsageError
 from rl4llm.losses.script import Outcome, Script
-from rl4llm.losses.target import Description, Feature, Key, Option, Target, Traits
+from rl4llm.losses.target import CannotShow, Description, Feature, Option, Target, Traits
 from rl4llm.trainers import loop
-from rl4llm.trainers.config_values import show
-from rl4llm.trainers.dotted import Options, noting
-from rl4llm.trainers.layouts import where_it_ran
-from rl4llm.trainers.loop import Batching, LoopTarget
-from rl4llm.trainers.rehearsal import rehearse
+from rl4llm.trainers.keys import Options
+from rl4llm.trainers.layouts import Batching, loop_layouts, where_it_ran
+from rl4llm.trainers.loop import LoopTarget, only_size, rehearse
+from rl4llm.trainers.plugin.verl import registered
 from rl4llm.trainers.request import Request
 from rl4llm.trainers.row_table import RowTable
-from rl4llm.trainers.verl import code, config, keys, legacy_step, v1_step
+from rl4llm.trainers.verl import code, config, keys, steps
 from rl4llm.trainers.verl.keys import (
     ACTOR,
     AGGREGATION,
@@ -37,6 +37,7 @@ from rl4llm.trainers.versions import version_keys, versions
 #: The step prints nothing, compiles nothing and stays in full precision.
 _STILL = {
     "trainer.logger": [],
+    "trainer.resume_mode": "disable",
     "trainer.val_before_train": False,
     f"{ACTOR}.strategy": "fsdp2",
     f"{ACTOR}.ppo_micro_batch_size": None,
@@ -80,8 +81,16 @@ _SWITCHES = {
 
 
 class VerlTarget(LoopTarget):
-    def __init__(self, settings: Options, ranks: int) -> None:
+    settings: config.VerlOptions
+
+    def __init__(self, settings: config.VerlOptions, ranks: int) -> None:
         super().__init__(settings, ranks)
+        with settings.registries():
+            self.plugin = registered(settings[ESTIMATOR])
+            if self.plugin is None and registered(settings[LOSS_MODE]):
+                raise UsageError(f"{settings[LOSS_MODE]} is half selected: set {ESTIMATOR} to it too")
+        by_piece = settings[LOSS_MODE] in ("clip_cov", "kl_cov")
+        occurs = dict(_occurs(settings))
         bypass = settings[f"{CORRECTION}.bypass_mode"]
         kl = bool(
             (settings[f"{ACTOR}.use_kl_loss"] and settings[f"{ACTOR}.kl_loss_coef"])
@@ -89,7 +98,7 @@ class VerlTarget(LoopTarget):
         )
         extra = {
             Feature.UNEVEN_GROUPS: settings[USE_V1],
-            Feature.OLD: not bypass,
+            Feature.OLD: not bypass and not (self.plugin and self.plugin.fresh_only),
             Feature.REF: kl,
             Feature.SAMPLER: bypass or _corrects(settings),
             Feature.VALUES: settings[ESTIMATOR] == "gae",
@@ -99,16 +108,18 @@ class VerlTarget(LoopTarget):
             trainer=True,
             float32=True,  # a few of its estimators round to it
             seconds_per_call=0.07,
+            group_size=only_size(self.plugin and self.plugin.estimator),
+            occurs={} if by_piece else occurs,
             trained_group_size=settings.group_size(keys.GROUP_SIZE),
             temperature=None,
             trained_temperature=settings[keys.TEMPERATURE],
             top_k=2 if _truncates(settings) and not extra[Feature.SAMPLER] else None,
-            layouts=loop.layouts(
+            layouts=loop_layouts(
                 ranks,
-                accumulates=any(settings[name] for name in keys.MICRO_BATCH),
+                accumulates="micro-batches" in occurs,
                 dynamic=settings[keys.DYNAMIC],
                 removes_padding=settings[keys.REMOVE_PADDING],
-                by_piece=settings[LOSS_MODE] in ("clip_cov", "kl_cov"),
+                by_piece=by_piece,
             ),
             expects_kl=kl,
             why_not=loop.WHY_NOT,
@@ -157,12 +168,18 @@ class VerlTarget(LoopTarget):
         worker.rollout.n, worker.rollout.temperature = size, script.temperature
         worker.actor.ppo_mini_batch_size = tree.critic.ppo_mini_batch_size = batching.step_rows // size
 
+        tree.data.train_batch_size = script.rows // size
+        if self.plugin is not None and self.plugin.fresh_only and (script.stale or script.layout.steps > 1):
+            raise CannotShow("under verl this estimator runs only with one update for each batch")
+
         def step(rank: int) -> Outcome:
+            if self.plugin is not None:
+                self.plugin.restart()
             workers = Workers(tables[rank], actor, batching)
-            (v1_step if v1 else legacy_step).step(tree, workers)
+            (steps.default_step if v1 else steps.deprecated_step)(tree, workers)
             return workers.outcome()
 
-        with on_cpu(), v1_step.without_cluster(), legacy_step.without_flash_attention():
+        with self.settings.registries(), on_cpu(), steps.without_cluster(), steps.without_flash_attention():
             return loop.on_every_rank(script, step)
 
     def with_kl(self) -> Target | None:
@@ -191,6 +208,19 @@ class VerlTarget(LoopTarget):
             yield self.toggle(name, others, certain=leaf in ("rollout_is", "rollout_rs", "loss_type"))
 
 
+def _occurs(settings: Options) -> Iterator[tuple[str, str]]:
+    """The inputs that this configuration is sure to meet, each with why."""
+    given = settings.given()
+    for name in keys.MICRO_BATCH:
+        if given.get(name, "null") != "null":
+            yield "micro-batches", f"{name.rpartition('.')[2]} is {given[name]}"
+    if settings[keys.DYNAMIC]:
+        for word in ("micro-batches", "uneven-micro-batches", "packed-rows"):
+            yield word, "use_dynamic_bsz is on"
+    if f"{ROLLOUT}.multi_turn.enable" in settings.given("not covered"):
+        yield "multi-turn", "multi_turn.enable is on"
+
+
 def _corrects(settings: Options) -> bool:
     asked = settings[f"{CORRECTION}.rollout_is"] or settings[f"{CORRECTION}.rollout_rs"]
     return bool(asked and settings[f"{ROLLOUT}.calculate_log_probs"])
@@ -217,19 +247,21 @@ def _not_covered(settings: Options) -> Iterator[tuple[str, str]]:
 def load(request: Request, ranks: int, workdir: Path) -> Target:
     options = config.resolve(request)
     for name, note in list(_not_covered(options)):
-        options = noting(
-            options, Key(name, options.given().get(name) or show(name, options[name]), "not covered", note)
-        )
+        options = options.noting(name, "not covered", note)
     target, hint = VerlTarget(options, ranks), ""
     if options[USE_V1] and options[ESTIMATOR] in _LEGACY_ONLY:
         hint = f"Its default trainer never fetches this estimator's inputs: set {USE_V1}=false"
-    rehearse("verl", target.run, hint)
+    rehearse("verl", target, hint)
     return target
 
 
 def losses(request: Request) -> list[dict[str, object]]:
     """Each policy loss, advantage estimator, aggregation and KL loss, varied one at a time."""
-    options, choices = config.resolve(request), config.choices()
+    options = config.resolve(request)
+    with options.registries():
+        choices = config.choices()
+        plugins = [name for name in choices[LOSS_MODE] if registered(name)]
+    choices = {key: [name for name in names if name not in plugins] for key, names in choices.items()}
     # verl's default estimator needs a critic, and would hide what the losses do.
     base: dict[str, object] = {} if ESTIMATOR in options.given() else {"adv_estimator": "grpo"}
     needs: dict[str, dict[str, object]] = {
@@ -245,6 +277,7 @@ def losses(request: Request) -> list[dict[str, object]]:
         if (name[0] == "k" and name[1].isdigit()) or name == "abs"
     ]
     return [
+        *({"adv_estimator": name, "loss_mode": name} for name in plugins),
         *({**base, "loss_mode": name, **needs.get(name, {})} for name in choices[LOSS_MODE]),
         *({**base, "adv_estimator": name, **needs.get(name, {})} for name in choices[ESTIMATOR]),
         *({**base, "loss_agg_mode": name, **needs.get(name, {})} for name in choices[AGGREGATION]),

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nested._internal.nested_tensor import NestedTensor
 
 from rl4llm.losses.script import Outcome, Role
-from rl4llm.trainers.loop import Batching
+from rl4llm.trainers.layouts import Batching
 from rl4llm.trainers.row_table import RowTable
 from rl4llm.trainers.verl import code
 
