@@ -84,7 +84,7 @@ def main() -> None:
     import torch
     import trl  # noqa: F401
 
-    from rl4llm.probe.environment import describe_environment
+    from rl4llm.probe.recorder import describe_environment
 
     if not torch.cuda.is_available():
         raise SystemExit("this benchmark needs a CUDA device")

@@ -199,7 +199,7 @@ def _centred(values: Array) -> Array:
     present = np.isfinite(values)
     filled = np.where(present, values, 0.0)
     centred = filled - filled.sum(1, keepdims=True) / np.maximum(present.sum(1, keepdims=True), 1)
-    dust = np.abs(centred) <= 1e-12 * np.abs(filled).max(1, keepdims=True)
+    dust = np.abs(centred) <= _ROUNDING * np.abs(filled).max(1, keepdims=True)
     return np.where(present & ~dust & ~tied(values)[:, None], centred, 0.0)
 
 

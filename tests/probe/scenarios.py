@@ -17,6 +17,7 @@ import torch.distributed as dist
 import trl
 from torch import nn
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Shard
 
 from rl4llm.probe import Probe, ProbeCallback, ranks
 from tests.probe.tiny import VOCAB, tiny_trainer
@@ -150,6 +151,10 @@ def loop(folder, layout="one", when="before", fault=None):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     if fault == "weights" and rank:
         policy[0].weight.data += 1
+    if fault == "dtensor":
+        sharded = DTensor.from_local(
+            torch.ones(2), dist.device_mesh.init_device_mesh("cpu", (2,)), [Shard(0)]
+        )
     probe = Probe(model, folder, every=1)
     for step in range(3):
         inputs, rewards = torch.randn(4, 4, 3), torch.randn(4, 4)
@@ -162,6 +167,11 @@ def loop(folder, layout="one", when="before", fault=None):
         ):
             if planted and i == 1:
                 raise ValueError("planted")
+            if fault == "dtensor":
+                # A loss that reads a sharded parameter whole, after the place at which one rank fails.
+                if (rank, len(probe.measurements)) == (1, 1):
+                    raise ValueError("planted")
+                assert sharded.full_tensor().shape == (4,)
             if fault == "parts" and rank:
                 return [(model(inputs[i])[:, 0] * advantages).sum() / 8 for _ in range(2)]
             return (
@@ -187,7 +197,7 @@ def scenarios():
     for layout in ("ddp", "fsdp2", "hybrid"):
         for when in (*LOOPS, "never"):
             yield f"loop {layout} {when}", loop, {"layout": layout, "when": when}
-        for fault in ("loss", "alone", "parts", "weights"):
+        for fault in ("loss", "dtensor", "alone", "parts", "weights"):
             if fault != "weights" or layout == "ddp":
                 yield f"loop {layout} fault {fault}", loop, {"layout": layout, "fault": fault}
     yield "loop ddp fault static", loop, {"layout": "ddp", "when": "live graph", "fault": "static"}

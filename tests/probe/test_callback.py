@@ -185,6 +185,19 @@ def test_equal_rewards_are_no_signal(make_trainer):
     assert "probe/groups_needed" not in m.metrics()
 
 
+def test_ties_are_counted_before_rloos_kl_penalty(make_trainer):
+    def tied_on_one_prompt(prompts, completion_ids, **_):
+        return [0.5 if prompt == "<p0>" else at for at, prompt in enumerate(prompts)]
+
+    settings = {"beta": 0.5, "lora": True, "shuffle_dataset": False, "max_steps": 2}
+    trainer = make_trainer("RLOO", reward=tied_on_one_prompt, **settings)
+    probe = ProbeCallback(trainer, every=1)
+    trainer.add_callback(probe)
+    trainer.train()
+    logged = [row["frac_reward_zero_std"] for row in trainer.state.log_history if "reward" in row]
+    assert ([each.no_signal_share for each in probe.measurements], logged) == ([0.25, 0.25], [0, 0])
+
+
 def test_one_group_a_step_gets_no_variance(make_trainer, notices):
     measurements = train(make_trainer(gradient_accumulation_steps=1))
     assert [set(m.metrics()) for m in measurements] == 3 * [

@@ -3,7 +3,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from rl4llm.probe.moments import GradientMoments  # noqa: E402
+from rl4llm.probe.gradients import GradientMoments  # noqa: E402
 
 
 def moments_of(rows):

@@ -101,7 +101,11 @@ def test_a_loop_on_two_ranks_gives_one_processs_figures_and_its_own_weights(resu
 @each_loop_layout
 @pytest.mark.parametrize(
     ("fault", "cause", "measured"),
-    [("loss", "on rank 1, ValueError: planted", 1), ("alone", "not every rank", 0)],
+    [
+        ("loss", "on rank 1, ValueError: planted", 1),
+        ("dtensor", "on rank 1, ValueError: planted", 1),
+        ("alone", "not every rank", 0),
+    ],
 )
 def test_a_loop_goes_on_when_a_rank_fails_or_has_no_probe(results, layout, fault, cause, measured):
     ranks = results[f"loop {layout} fault {fault}"]

@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import copy
 import os
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from statistics import fmean
 from typing import Any
+from unittest import mock
 
 import torch
 from transformers import Trainer, TrainerCallback
 
 from rl4llm.errors import UsageError
 from rl4llm.probe.failure import AllStopError, CannotMeasureError
-from rl4llm.probe.gradients import Passes
+from rl4llm.probe.gradients import GradientMoments, Passes
 from rl4llm.probe.layouts import Layout, borrowed
 from rl4llm.probe.log import Measurement, finite_or_none
-from rl4llm.probe.moments import GradientMoments
 from rl4llm.probe.recorder import DEFAULT_EVERY, Recorder
-from rl4llm.probe.replay import ROW_KEY, Generation, Replay
-from rl4llm.probe.token_weights import FORWARD, forwards_kept
+from rl4llm.probe.replay import FORWARD, ROW_KEY, Generation, Replay, forwards_kept
+from rl4llm.teaching import total
 
 _GENERATE = "_generate_and_score_completions"
 _NEEDED = (_GENERATE, FORWARD, "_buffered_inputs", "num_generations")
@@ -30,7 +31,20 @@ _LOSS_METHODS = {"compute_loss", "_compute_loss"}
 class ProbeCallback(TrainerCallback):
     """Logs the gradient's variance across groups: `trainer.add_callback(ProbeCallback(trainer))`.
 
-    Under DDP or FSDP2, add it on every rank.
+    The figures go to the trainer's own logger, and to `probe.jsonl`. Under DDP or FSDP2, add it on every
+    rank.
+
+    A loss that normalises over the whole batch, as DAPO's token count and `scale_rewards="batch"` do, ties
+    the groups together a little. The probe takes that normaliser as fixed, so its estimates are then unbiased
+    only as the number of groups grows. With `steps_per_generation` above the accumulation steps, it counts
+    all the groups generated together, not one step's part of them.
+
+    It never raises during training. In these set-ups it says why once, through the `rl4llm.probe` logger and
+    in its file, and measures nothing: DeepSpeed; FSDP1; tensor, pipeline or context parallelism; one process
+    on several GPUs; prompts with images; a loss that reaches the weights other than through TRL's
+    log-probabilities and entropies, or is patched onto the trainer object; a mixture of experts whose
+    `router_aux_loss_coef` is not 0; gradient hooks on the parameters. FSDP2 needs
+    `FSDPModule.reset_iter_state`, which torch 2.13 has.
 
     Args:
         trainer: A GRPOTrainer or RLOOTrainer, or a subclass of one.
@@ -116,14 +130,19 @@ class ProbeCallback(TrainerCallback):
     def _generate_and_keep(self, *args: Any, **kwargs: Any) -> Any:
         assert self._generate is not None
         self._keeping.close()
-        batch = self._generate(*args, **kwargs)
-        if self._watching and self._trainer.model.training:
+        watching = self._watching and self._trainer.model.training
+        scores: list[torch.Tensor] = []
+        with _scores_kept(self._trainer, scores) if watching else nullcontext():
+            batch = self._generate(*args, **kwargs)
+        if watching:
             self._generated = True
             with self._recorder.guard():
                 ids = batch["completion_ids"]
                 batch[ROW_KEY] = torch.arange(len(ids), device=ids.device)
                 rewards = self._trainer._metrics["train"].get("reward") or [None]
                 kept = Generation(copy.copy(self._trainer), dict(batch), finite_or_none(rewards[-1]))
+                if scores:
+                    kept.rewards = _before_kl(self._trainer, scores[-1])
                 self._generations.append(kept)
                 self._keeping.enter_context(forwards_kept(self._trainer, kept.forwards))
         return batch
@@ -157,6 +176,31 @@ class ProbeCallback(TrainerCallback):
         )
         moments = passes.moments(replay.group_losses())
         return measurement, moments, passes.overlaps(replay.half_losses()) if replay.halved else None
+
+
+@contextmanager
+def _scores_kept(trainer: Any, kept: list[torch.Tensor]) -> Iterator[None]:
+    """Append the scores, (row, reward function), if the trainer will take a KL penalty off them."""
+    if not getattr(trainer, "beta", 0) or "RLOOTrainer" not in (
+        kind.__name__ for kind in type(trainer).mro()
+    ):
+        yield
+        return
+    score = trainer._calculate_rewards
+
+    def keep(*args: Any, **kwargs: Any) -> torch.Tensor:
+        kept.append(score(*args, **kwargs))
+        return kept[-1]
+
+    with mock.patch.object(trainer, "_calculate_rewards", keep):
+        yield
+
+
+def _before_kl(trainer: Any, scores: torch.Tensor) -> torch.Tensor:
+    """RLOOTrainer's total rewards, (row,), as they are before its KL penalty."""
+    weighted = (scores.detach().cpu() * trainer.reward_weights.cpu()).double().numpy()
+    rewards = torch.from_numpy(total({str(at): column for at, column in enumerate(weighted.T)}))
+    return rewards.clamp(*trainer.reward_clip_range) if trainer.reward_clip_range else rewards
 
 
 def _check_trainer(trainer: Any) -> None:

@@ -1,5 +1,9 @@
 """The probe's log, `probe.jsonl`: one JSON object a line, only ever appended to.
 
+Each has `"format": 1` and a `kind`: `start`, with `step` and an `environment` of the date, device, driver,
+library versions and any ranks; `progress`, with the keys of `Progress`; `measurement`, with those of
+`Measurement` and `groups_needed`; or `notice`, with `text`.
+
 A run may be killed mid-line or resumed from a checkpoint, so the reader keeps every line that is
 whole and lets each `start` line supersede the steps that it is about to repeat.
 """
@@ -14,6 +18,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from rl4llm.errors import UsageError
+from rl4llm.exact.figures import from_inner_products
+from rl4llm.plumbing.disk import open_log
 
 FORMAT = 1
 LOG_NAME = "probe.jsonl"
@@ -21,7 +27,14 @@ LOG_NAME = "probe.jsonl"
 
 @dataclass(frozen=True)
 class Progress:
-    """What the training loop itself reported at a step."""
+    """What the training loop itself reported at a step.
+
+    Attributes:
+        step: The optimizer step.
+        reward: The mean reward.
+        loss: The loss.
+        entropy: In nats per response token.
+    """
 
     step: int
     reward: float | None = None
@@ -33,10 +46,27 @@ class Progress:
 class Measurement:
     """One step as the probe saw it. None means that a figure could not be measured.
 
-    A group's gradient is scaled so that the mean over groups is the step's gradient before
-    clipping. `grad_variance` is the trace of its covariance, and `grad_squared_mean` an unbiased
-    estimate of its mean's squared norm, which is therefore sometimes negative. The variance is the sum
-    of `grad_variance_between` prompts, which can be negative too, and `grad_variance_within` one.
+    Write g for one group's gradient, scaled so that the mean over groups is the step's gradient before
+    clipping. A logger gets each figure but `step` and `reward` as `probe/NAME`, and `probe/groups_needed`
+    too.
+
+    Attributes:
+        step: The optimizer step.
+        groups: How many groups it has.
+        reward: Their mean reward.
+        entropy: In nats per response token.
+        no_signal_share: The share of groups whose rewards give no gradient: they tie before any KL penalty
+            or, in TRL, every response with an advantage is masked.
+        grad_variance: The variance of g across groups, summed over the trainable parameters.
+        grad_variance_stderr: Its standard error, from three groups on.
+        grad_squared_mean: An unbiased estimate of ‖E g‖²: the mean of ⟨gᵢ, gⱼ⟩ over pairs. It can be
+            negative.
+        grad_squared_mean_stderr: Its standard error, which errs on the high side.
+        grad_variance_between: The part of the variance that is between prompts. It can be negative. The split
+            needs groups of four or more, with the group's mean or the others' mean as the baseline.
+        grad_variance_between_stderr: Its standard error.
+        grad_variance_within: The part that is within a prompt.
+        grad_variance_within_stderr: Its standard error.
     """
 
     step: int
@@ -56,9 +86,9 @@ class Measurement:
     @property
     def groups_needed(self) -> float | None:
         """How many groups a step needs before its signal equals its noise, if signal was seen."""
-        if self.grad_variance is None or not self.grad_squared_mean or self.grad_squared_mean < 0:
+        if self.grad_variance is None or self.grad_squared_mean is None:
             return None
-        return self.grad_variance / self.grad_squared_mean
+        return groups_needed(self.grad_squared_mean, self.grad_variance)
 
     def metrics(self) -> dict[str, float]:
         """The measured figures under the names that a logger shows."""
@@ -69,7 +99,15 @@ class Measurement:
 
 @dataclass(frozen=True)
 class ProbeLog:
-    """A log as far as it goes. `environment` holds the date, device and driver of its last start."""
+    """A log as far as it goes.
+
+    Attributes:
+        environment: The date, device, driver and library versions of its last start.
+        progress: The loop's own figures, by step.
+        measurements: The probe's, by step.
+        notices: What the probe told the user.
+        damaged_lines: How many lines were cut off or unreadable.
+    """
 
     environment: Mapping[str, str]
     progress: tuple[Progress, ...]
@@ -84,6 +122,14 @@ class ProbeLog:
             if found:
                 return found
         return {}
+
+
+def groups_needed(squared_mean: float, variance: float) -> float | None:
+    """One over a group's signal-to-noise ratio, if it has signal. The probe knows no truer gradient."""
+    snr = from_inner_products(
+        square=squared_mean, along=squared_mean, signal=squared_mean, variance=variance
+    )["snr"]
+    return 1 / float(snr) if snr > 0 and squared_mean > 0 else None
 
 
 def append_record(run_dir: Path, kind: str, record: Mapping[str, object]) -> None:
@@ -101,11 +147,10 @@ def append_record(run_dir: Path, kind: str, record: Mapping[str, object]) -> Non
 def read_probe_log(path: Path) -> ProbeLog:
     """Read a `probe.jsonl`, counting the lines that are cut off or otherwise unreadable."""
     try:
-        data = path.read_bytes()
+        with open_log(path) as file:
+            lines = list(file)
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from error
-    # Not `read_text`, which refuses a whole file for the zero bytes that a crash can leave at its end.
-    lines = data.decode(json.detect_encoding(data), errors="replace").replace("\r", "\n").split("\n")
     environment: dict[str, str] = {}
     progress: dict[int, Progress] = {}
     measurements: dict[int, Measurement] = {}

@@ -1,8 +1,8 @@
 """How the ranks measure together, so that one that fails leaves none waiting.
 
-A rank may fail between any two collectives, its own or those inside FSDP2 and the trainer's loss. So while
-the probe runs, every collective is preceded by a vote in which each rank says what it is about to do. A rank
-that fails votes once more, with its cause. The others meet that vote in place of the one that they
+A rank may fail between any two collectives, its own or those inside FSDP2, DTensor and the trainer's loss. So
+while the probe runs, every collective is preceded by a vote in which each rank says what it is about to do. A
+rank that fails votes once more, with its cause. The others meet that vote in place of the one that they
 expected, and all give up at the same point.
 """
 
@@ -27,6 +27,21 @@ T = TypeVar("T")
 # How long a rank waits, the first time, to learn whether the others have a probe at all.
 ROLL_CALL_SECONDS = 60.0
 _COLLECTIVE = re.compile(r"_?(all_?gather|all_?reduce|all_?to_?all|reduce|broadcast|barrier|gather|scatter)")
+# DTensor and the functional collectives call these operators, which reach the process group from C++.
+_OPERATORS = ("_c10d_functional", "_c10d_functional_autograd", "_dtensor")
+_COLLECTIVE_OPERATORS = (
+    *(
+        "all_reduce",
+        "all_reduce_",
+        "all_reduce_coalesced",
+        "all_reduce_coalesced_",
+        "broadcast",
+        "broadcast_",
+    ),
+    *("all_gather_into_tensor", "all_gather_into_tensor_out", "all_gather_into_tensor_coalesced"),
+    *("reduce_scatter_tensor", "reduce_scatter_tensor_out", "reduce_scatter_tensor_coalesced"),
+    *("all_to_all_single", "shard_dim_alltoall"),
+)
 _FAILED = "a failure"
 _roll_calls = itertools.count()
 
@@ -66,24 +81,27 @@ class Ranks:
         self._met = self._met or self._roll_call()
         try:
             with ExitStack() as patches:
-                for name in filter(_COLLECTIVE.match, list(vars(dist.ProcessGroup))):
-                    patches.enter_context(mock.patch.object(dist.ProcessGroup, name, self._voted(name)))
+                for owner, name in _collectives():
+                    patches.enter_context(mock.patch.object(owner, name, self._voted(owner, name)))
                 yield
         except Exception as error:
             self._vote(_FAILED, cause_of(error))
         self._vote("the end")
 
-    def _voted(self, name: str) -> Callable[..., Any]:
-        collective, owner = getattr(dist.ProcessGroup, name), threading.current_thread()
+    def _voted(self, owner: Any, name: str) -> Callable[..., Any]:
+        collective, ours = getattr(owner, name), threading.current_thread()
 
-        def call(group: Any, *args: Any, **kwargs: Any) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Any:
             # Autograd's threads are not Python's. One that is, such as a checkpoint's writer, is not ours.
             thread = threading.current_thread()
-            if not self._voting and (thread is owner or thread.name.startswith("Dummy")):
+            if not self._voting and (thread is ours or thread.name.startswith("Dummy")):
                 parts = (part for arg in args for part in (arg if isinstance(arg, list) else [arg]))
                 self._vote(f"{name} of {sum(part.numel() for part in parts if torch.is_tensor(part))}")
-            return collective(group, *args, **kwargs)
+            return collective(*args, **kwargs)
 
+        # Torch also looks an operator's overloads up by name, as in `all_reduce.default`.
+        for overload in getattr(collective, "overloads", tuple)():
+            setattr(call, overload, getattr(collective, overload))
         return call
 
     def _vote(self, action: str, value: Any = None) -> list[Any]:
@@ -115,6 +133,15 @@ class Ranks:
                 "give each rank one, with the same `every`"
             )
         return True
+
+
+def _collectives() -> list[tuple[Any, str]]:
+    """Where each way from Python to a collective can be patched."""
+    methods = [(dist.ProcessGroup, name) for name in vars(dist.ProcessGroup) if _COLLECTIVE.match(name)]
+    spaces = (getattr(torch.ops, space) for space in _OPERATORS)
+    return methods + [
+        (each, name) for each in spaces for name in _COLLECTIVE_OPERATORS if hasattr(each, name)
+    ]
 
 
 def _disagreement(votes: list[tuple[str, Any]]) -> str | None:

@@ -1,22 +1,54 @@
-"""What both probes share: when to measure, what to write down, and how to fail."""
+"""What both probes share: when to measure, what to write down of a step and the machine, and how to fail."""
 
 from __future__ import annotations
 
 import os
+import platform
+import subprocess
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from rl4llm.errors import whole
-from rl4llm.probe.environment import describe_environment
 from rl4llm.probe.failure import AllStopError, CannotMeasureError, cause_of, logger
+from rl4llm.probe.gradients import GradientMoments
 from rl4llm.probe.log import Measurement, Progress, append_record, finite_or_none
-from rl4llm.probe.moments import GradientMoments
 from rl4llm.probe.ranks import Ranks
+
+
+def describe_environment(model: nn.Module) -> dict[str, str]:
+    """The date, device and driver, and the versions of the training libraries in use."""
+    device = next((p.device for p in model.parameters() if p.requires_grad), torch.device("cpu"))
+    environment = {"date": datetime.now(UTC).isoformat(timespec="seconds")}
+    if device.type == "cuda":
+        environment |= {"device": torch.cuda.get_device_name(device), "driver": _gpu_driver()}
+    elif device.type == "cpu":
+        environment |= {"device": f"CPU ({platform.machine()})", "driver": "none"}
+    else:
+        environment |= {"device": str(device), "driver": platform.platform()}
+    for name in ("torch", "transformers", "trl", "peft"):
+        if version := getattr(sys.modules.get(name), "__version__", None):
+            environment[name] = str(version)
+    return environment
+
+
+def _gpu_driver() -> str:
+    """Torch knows only the toolkit that it was built with, so the driver is asked directly."""
+    toolkit = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
+    command = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    try:
+        answer = subprocess.run(command, capture_output=True, text=True, timeout=10, check=True)
+        return f"{answer.stdout.split()[0]} ({toolkit})"
+    except (OSError, subprocess.SubprocessError, IndexError):
+        return f"unknown ({toolkit})"
+
 
 # A measurement costs up to twice a step's own forward and backward passes.
 DEFAULT_EVERY = 50

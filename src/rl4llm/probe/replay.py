@@ -4,23 +4,126 @@ TRL deals the responses out to the ranks, shuffles them and cuts them into micro
 of its own belongs to one group. Each rank finds its tokens' weights, the ranks exchange them, and each
 group's tokens go through the model with these weights. The groups' gradients add up to the trainer's,
 whatever the loss type or normaliser.
+
+The weights are found without knowing the loss. It reaches the model only through each token's log-probability
+and entropy, so the trainer's own `compute_loss`, on its own micro-batches, is differentiated as far as those.
 """
 
 from __future__ import annotations
 
+import copy
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
+from unittest import mock
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from rl4llm.probe.failure import CannotMeasureError
 from rl4llm.probe.gradients import Losses
-from rl4llm.probe.halves import half_advantages, halves_of
+from rl4llm.probe.isolation import graph_leaves
 from rl4llm.probe.layouts import Layout
-from rl4llm.probe.token_weights import FORWARD, Forward, token_weights
+from rl4llm.probe.variance_split import half_advantages, halves_of
+from rl4llm.teaching import without_signal
+
+FORWARD = "_get_per_token_logps_and_entropies"
+_FOREIGN_LOSS = (
+    "the trainer's loss does not reach the model through one call of TRL's "
+    f"{FORWARD} per micro-batch, so it cannot be split by group"
+)
+
+
+class Forward(NamedTuple):
+    """One of the trainer's own forward passes: its token ids, and its outputs without their graph."""
+
+    ids: Tensor | None
+    outputs: tuple[Any, ...]
+
+
+@contextmanager
+def forwards_kept(trainer: Any, kept: list[Forward]) -> Iterator[None]:
+    """Append the passes that the trainer makes for its loss, so that the probe need not repeat them."""
+    original = getattr(trainer, FORWARD)
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        outputs = original(*args, **kwargs)
+        if torch.is_grad_enabled():
+            copies = (each.detach().clone() if isinstance(each, Tensor) else each for each in outputs)
+            kept.append(Forward(args[1] if len(args) > 1 else None, tuple(copies)))
+        return outputs
+
+    with mock.patch.object(trainer, FORWARD, forward):
+        yield
+
+
+def token_weights(
+    trainer: Any, inputs: dict[str, Any], advantages: Sequence[Tensor], made: Forward | None
+) -> tuple[Tensor, Tensor]:
+    """One micro-batch's weights under each of several `advantages`, from at most one forward pass.
+
+    It needs none if `made`, a pass of the trainer's at the present weights, was over this micro-batch.
+
+    Returns:
+        The loss's derivatives by log-probability and by entropy, (advantages, 2, row, token), and the
+        entropies, (row, token).
+    """
+    divisor = 1 if _loss_is_scaled_for_accumulation(trainer) else trainer.current_gradient_accumulation_steps
+    weights: list[Tensor] = []
+    ids = torch.cat([inputs["prompt_ids"], inputs["completion_ids"]], 1)
+    known = made.outputs if made and made.ids is not None and torch.equal(made.ids, ids) else None
+    for each in advantages:
+        loss, known = _loss_of_detached_outputs(trainer, inputs | {"advantages": each}, known)
+        parts = torch.autograd.grad(loss / divisor, known[:2], materialize_grads=True)
+        weights.append(torch.stack([part.float() for part in parts]))
+    assert known is not None
+    return torch.stack(weights), known[1].detach().float()
+
+
+def _loss_of_detached_outputs(
+    trainer: Any, inputs: dict[str, Any], known: tuple[Any, ...] | None
+) -> tuple[Tensor, tuple[Any, ...]]:
+    """The trainer's loss, and the forward pass's outputs, whose first two are the loss's only leaves.
+
+    It runs on a copy of the trainer, so that what it logs or adapts goes nowhere.
+    """
+    calls: list[tuple[Any, ...]] = []
+
+    def forward(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        if not torch.is_grad_enabled():
+            return getattr(trainer, FORWARD)(*args, **kwargs)
+        with torch.no_grad():
+            logprobs, entropies, *rest = known or getattr(trainer, FORWARD)(*args, **kwargs)
+        if entropies is None or calls:
+            raise CannotMeasureError(_FOREIGN_LOSS)
+        if any(extra is not None for extra in rest):
+            raise CannotMeasureError(
+                "the experts' load-balancing loss belongs to no one group; "
+                "the probe works with router_aux_loss_coef=0"
+            )
+        calls.append((logprobs.requires_grad_(), entropies.requires_grad_(), *rest))
+        return calls[0]
+
+    stand_in = copy.copy(trainer)
+    stand_in._metrics = defaultdict(lambda: defaultdict(list))
+    setattr(stand_in, FORWARD, forward)
+    with trainer.compute_loss_context_manager():
+        loss = type(trainer).compute_loss(stand_in, trainer.model, inputs)
+    reached = set(graph_leaves(loss))
+    if not calls or not reached or not reached <= set(calls[0][:2]):
+        raise CannotMeasureError(_FOREIGN_LOSS)
+    return loss, calls[0]
+
+
+def _loss_is_scaled_for_accumulation(trainer: Any) -> bool:
+    """GRPOTrainer divides its loss by the accumulation steps; RLOOTrainer leaves that to Trainer."""
+    declared = getattr(trainer, "loss_is_scaled_for_ga", None)
+    return trainer.compute_loss_func is not None if declared is None else bool(declared)
+
 
 # Added to a generation batch, and carried along by TRL's shuffle: each row's first position.
 ROW_KEY = "rl4llm_probe_row"
@@ -35,11 +138,13 @@ class Generation:
 
     `trainer` is a shallow copy from before any of these losses: a loss may adapt its coefficients.
     `forwards` are the trainer's passes over the micro-batches, as far as this step went through them.
+    `rewards` are all ranks', (row,), where the advantages also hold a KL penalty and so show no ties.
     """
 
     trainer: Any
     batch: dict[str, Any]
     reward: float | None
+    rewards: Tensor | None = None
     micro_batches: list[dict[str, Any]] = field(default_factory=list)
     forwards: list[Forward] = field(default_factory=list)
 
@@ -59,7 +164,7 @@ class _Share:
 
 @dataclass(frozen=True)
 class Group:
-    """Each member's place, and whether the group ranks none above another or has every token masked."""
+    """Each member's place, and whether the rewards give the group no gradient."""
 
     members: list[tuple[_Share, int]]
     without_signal: bool
@@ -112,10 +217,10 @@ class Replay:
         )
         places = [(share, row) for share in shares for row in range(len(own))]
         for start in range(0, len(places), size):
-            members = places[start : start + size]
-            advantages = torch.cat([row.flatten() for row in rows[start : start + size]])
-            masked = not any(share.tokens[row] for share, row in members)
-            self.groups.append(Group(members, masked or bool(advantages.max() == advantages.min())))
+            group = slice(start, start + size)
+            ranking = rows[group] if generation.rewards is None else list(generation.rewards[group])
+            masked = [not share.tokens[row] for share, row in places[group]]
+            self.groups.append(Group(places[group], _without_signal(ranking, masked)))
         return shares
 
     def _own(self, groups: list[Any]) -> list[Any]:
@@ -159,6 +264,13 @@ class Replay:
             )
         loss: Tensor = (logprobs * logprob_weights).sum()
         return loss + (entropies * entropy_weights).sum() if bonus else loss
+
+
+def _without_signal(ranking: list[Tensor], masked: list[bool]) -> bool:
+    """From each member's reward or advantage, or its tokens' advantages."""
+    values = torch.cat([each.flatten() for each in ranking]).double().numpy()
+    hidden = np.repeat(masked, [each.numel() for each in ranking])
+    return bool(without_signal(values[None], hidden[None])[0])
 
 
 def _weighted(members: list[tuple[_Share, int]], kind: int) -> list[tuple[_Share, int]]:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from scipy.special import stdtrit
 
 from rl4llm.errors import UsageError
-from rl4llm.probe.log import Measurement, ProbeLog, read_probe_log
+from rl4llm.probe.log import Measurement, ProbeLog, groups_needed, read_probe_log
 from rl4llm.report.document import Chart, Document, Paragraph, figure
 from rl4llm.report.result import Result
 
@@ -120,7 +120,7 @@ def pool(measurements: tuple[Measurement, ...]) -> Pooled | None:
     steps, groups, variances, squared_means = zip(*rows, strict=True)
     count = len(rows)
     variance, signal, error = fmean(variances), fmean(squared_means), stdev(squared_means) / count**0.5
-    needed = variance / signal if signal > stdtrit(count - 1, 0.95) * error else None
+    needed = groups_needed(signal, variance) if signal > stdtrit(count - 1, 0.95) * error else None
     spread = stdev(variances) / count**0.5
     return Pooled(steps[0], steps[-1], count, fmean(groups), variance, spread, signal, error, needed)
 

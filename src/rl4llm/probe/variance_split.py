@@ -5,8 +5,8 @@ baseline, so they are not independent. Its two halves are, once each has a basel
 ⟨g_A, g_B⟩ estimates ‖μ(x)‖², and ‖g‖² − ⟨g_A, g_B⟩ the variance within the prompt.
 
 That is unbiased for advantages that are a fixed multiple of r − group mean. A division by the group's
-standard deviation is kept as the trainer made it, which moves part of ‖μ(x)‖² within: with rewards of 0 and
-1 in groups of 4, from 14% to 25%.
+standard deviation is kept as the trainer made it, which moves part of ‖μ(x)‖² within; docs/evidence/probe.md
+says how much.
 """
 
 import torch
