@@ -1,46 +1,74 @@
 """How often `rl4llm diagnose` is wrong on runs whose truth is known, beside rldoctor on the same files."""
 
 import importlib.util
+import json
 import tempfile
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 import rl4llm
 from benchmarks.harness import Result
-from benchmarks.made_up_runs import SPREADS, correlated_noise, healthy_run, history
+from benchmarks.made_up_runs import FAULTS, SPREADS, correlated_noise, history, made_up_run
 from rl4llm.diagnose import diagnose
+from rl4llm.diagnose.checks import CHECKS
 from rl4llm.diagnose.pass_rates import Spread
 
 RUNS = 200
 LENGTHS = (30, 100, 500)
-# "About 5%": 5% and two standard errors of a rate over RUNS runs.
-ALLOWED = 0.05 + 2 * (0.05 * 0.95 / RUNS) ** 0.5
-NOISES: dict[str, Callable[[np.random.Generator, int], np.ndarray]] = {
-    "independent": lambda rng, n: 0.1 * rng.normal(size=n),
-    "AR(1) 0.5": lambda rng, n: 0.1 * correlated_noise(rng, n, 0.5),
-    "AR(1) 0.9": lambda rng, n: 0.1 * correlated_noise(rng, n, 0.9),
-    "AR(1) 0.97": lambda rng, n: 0.1 * correlated_noise(rng, n, 0.97),
-    "half AR(1) 0.95": lambda rng, n: 0.1 * correlated_noise(rng, n, 0.95, 0.5),
+ALLOWED = 0.05
+# Intervals are held to 95% less two standard errors of a rate over RUNS runs.
+COVERED = 0.95 - 2 * (0.05 * 0.95 / RUNS) ** 0.5
+
+
+class Noise(NamedTuple):
+    """Of deviation 0.1. The share `slow` of its variance is an AR(1) wander, and the rest is white."""
+
+    decay: float
+    slow: float
+
+    def draw(self, rng: np.random.Generator, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """The wander, and the whole noise."""
+        wander = 0.1 * np.sqrt(self.slow) * correlated_noise(rng, count, self.decay)
+        return wander, wander + 0.1 * np.sqrt(1 - self.slow) * rng.normal(size=count)
+
+    def is_a_change(self, count: int) -> bool:
+        """Whether the wander's memory, 1/(1 − decay) steps, is over a tenth of the run."""
+        return round(1 / (1 - self.decay), 6) > count / 10
+
+
+NOISES = {
+    "independent": Noise(0, 0),
+    "AR(1) 0.5": Noise(0.5, 1),
+    "AR(1) 0.9": Noise(0.9, 1),
+    "AR(1) 0.97": Noise(0.97, 1),
+    "half AR(1) 0.95": Noise(0.95, 0.5),
+    "half AR(1) 0.99": Noise(0.99, 0.5),
+}
+ODD_NOISES = {
     "heavy tails": lambda rng, n: 0.06 * rng.standard_t(3, n),
     "one group a step": lambda rng, n: rng.binomial(6, rng.beta(0.4, 0.4, n)) / 6 - 0.5,
 }
 
 
-def _judged(path: Path, rewards: np.ndarray, truths: np.ndarray | None = None) -> dict[str, float]:
-    """Rates over runs, from their logged rewards and the expected ones, both (run, step)."""
+def _judged(path: Path, rewards: np.ndarray, levels: np.ndarray | None = None) -> dict[str, float]:
+    """Rates over runs, from their logged rewards and their true levels, both (run, step)."""
     rows = []
     for index, reward in enumerate(rewards):
         run = diagnose(history(path, reward=reward)).runs[0]
         fifth = round(len(reward) / 5)
-        truth = 0 if truths is None else truths[index, -fifth:].mean() - truths[index, :fifth].mean()
-        collapse = any(finding.id == "collapse" for finding in run.findings)
+        truth = 0 if levels is None else levels[index, -fifth:].mean() - levels[index, :fifth].mean()
+        sign = {"rising": 1, "falling": -1, "unclear": 0}[run.verdict]
         rows.append(
             {
-                "rising": run.verdict == "rising",
-                "collapse": collapse,
-                "alarm": collapse or run.verdict != "unclear",
+                "rising": sign > 0,
+                "trend": sign != 0,
+                "wrong": sign not in (0, np.sign(truth)),
+                "collapse": any(finding.id == "collapse" for finding in run.findings),
+                "ruled out": "collapse" in run.checked,
                 "covered": run.reward.change.low <= truth <= run.reward.change.high,
                 **_peer(path),
             }
@@ -76,17 +104,28 @@ def _trainings(rng: np.random.Generator, steps: int, **options: object) -> tuple
 
 
 def _flat(path: Path, rng: np.random.Generator) -> Iterator[Result]:
-    def result(name: str, rates: dict[str, float]) -> Result:
-        measured = f"{rates['alarm']:.1%} (collapse {rates['collapse']:.1%})"
-        met = rates["alarm"] <= ALLOWED
+    """A verdict is wrong if the level did not change that way. Only a slow wander is a change of level."""
+
+    def result(name: str, rates: dict[str, float], wandering: bool = False) -> Result:
+        kind = "wrong sign: wandering" if wandering else "false trend: flat"
+        others = f"any trend {rates['trend']:.1%}, " * wandering + f"collapse {rates['collapse']:.1%}"
+        met = rates["wrong"] <= ALLOWED
         return Result(
-            f"trend or collapse: flat, {name}", measured, _beside(rates, "peer alarm"), "about 5%", met
+            f"{kind}, {name}", f"{rates['wrong']:.1%} ({others})", _beside(rates, "peer alarm"), "5%", met
         )
 
-    for name, noise in NOISES.items():
-        for count in LENGTHS:
-            rewards = 0.5 + np.array([noise(rng, count) for _ in range(RUNS)])
-            yield result(f"{name}, {count} steps", _judged(path, rewards))
+    for count in LENGTHS:
+        for name, noise in NOISES.items():
+            wanders, noises = np.moveaxis([noise.draw(rng, count) for _ in range(RUNS)], 1, 0)
+            slow = noise.is_a_change(count)
+            yield result(
+                f"{name}, {count} steps", _judged(path, 0.5 + noises, wanders if slow else None), slow
+            )
+        for name, draw in ODD_NOISES.items():
+            yield result(
+                f"{name}, {count} steps",
+                _judged(path, 0.5 + np.array([draw(rng, count) for _ in range(RUNS)])),
+            )
     # At a constant learning rate a training comes to wander about one level.
     exact, logged = _trainings(rng, 1300)
     yield result("settled GRPO, 300 steps", _judged(path, logged[:, -300:]))
@@ -97,7 +136,8 @@ def _moving(path: Path, rng: np.random.Generator) -> Iterator[Result]:
     time = np.linspace(0, 1, 300)
 
     def made_up(truth: np.ndarray, noise: str) -> dict[str, float]:
-        rewards = truth + np.array([NOISES[noise](rng, len(time)) for _ in range(RUNS)])
+        draw = ODD_NOISES.get(noise) or (lambda rng, count: NOISES[noise].draw(rng, count)[1])
+        rewards = truth + np.array([draw(rng, len(time)) for _ in range(RUNS)])
         return _judged(path, rewards, np.broadcast_to(truth, rewards.shape))
 
     rises = {
@@ -115,25 +155,83 @@ def _moving(path: Path, rng: np.random.Generator) -> Iterator[Result]:
     found["GRPO"] = _judged(path, logged, exact)
     for name, rates in found.items():
         covered = rates["covered"]
-        yield Result(f"interval covers: {name}", f"{covered:.1%}", "", "95%", covered >= 1 - ALLOWED)
+        yield Result(f"interval covers: {name}", f"{covered:.1%}", "", "95%", covered >= COVERED)
         yield Result(f"called rising: {name}", f"{rates['rising']:.1%}", _beside(rates, "peer rising"))
     for noise in ("AR(1) 0.5", "AR(1) 0.9", "one group a step"):
         rates = made_up(np.where((time > 0.4) & (time < 0.65), 0.2, 0.7), noise)
         name = f"collapse found: 0.7 to 0.2 for 75 steps, {noise}"
-        yield Result(name, f"{rates['collapse']:.1%}", _beside(rates, "peer declining"))
+        yield Result(
+            name,
+            f"{rates['collapse']:.1%} (ruled out {rates['ruled out']:.1%})",
+            _beside(rates, "peer declining"),
+        )
 
 
-def _healthy(path: Path, rng: np.random.Generator) -> Iterator[Result]:
-    for count in (100, 300):
+# Steps, groups a step, and evaluations.
+SETTINGS = ((30, 16, 3), (100, 16, 4), (300, 16, 10), (300, 1, 10))
+
+
+def _findings(path: Path, rng: np.random.Generator) -> Iterator[Result]:
+    """Each finding's rate on healthy runs, and on runs with its fault, in each of `SETTINGS`."""
+    alarms: Counter[str] = Counter()
+    for count, groups, evaluations in SETTINGS:
         found, peers = [], []
         for _ in range(RUNS):
-            found.append(bool(diagnose(history(path, **healthy_run(rng, count))).runs[0].findings))
+            curves = made_up_run(rng, count, groups=groups, evaluations=evaluations)
+            found.append({each.id for each in diagnose(history(path, **curves)).runs[0].findings})
             peers += [peer["peer warning"]] if (peer := _peer(path)) else []
+        alarms.update(name for names in found for name in names)
         beside = _beside({"warning": np.mean(peers)} if peers else {}, "warning")
-        rate = np.mean(found)
-        yield Result(
-            f"any finding: healthy, {count} steps", f"{rate:.1%}", beside, "about 5%", rate <= ALLOWED
+        rate, name = (
+            np.mean(list(map(bool, found))),
+            f"any finding: healthy, {count} steps of {groups} groups",
         )
+        yield Result(name, f"{rate:.1%}", beside, "5%", rate <= ALLOWED)
+    for name in CHECKS.keys() - {"minor-reward"}:
+        alarms[name] += 0
+    for name, seen in sorted(alarms.items()):
+        rate = seen / RUNS / len(SETTINGS)
+        yield Result(f"false alarm: {name}", f"{rate:.1%}", target="5%", met=rate <= ALLOWED)
+    for words, fault in FAULTS.items():
+        rates, cleared = [], []
+        for count, groups, evaluations in SETTINGS:
+            drawn = (
+                made_up_run(rng, count, fault, groups=groups, evaluations=evaluations)
+                for _ in range(RUNS // 4)
+            )
+            runs = [diagnose(history(path, **curves)).runs[0] for curves in drawn]
+            rates.append(np.mean([any(each.id == fault.finding for each in run.findings) for run in runs]))
+            cleared.append(np.mean([fault.finding in run.checked for run in runs]))
+        measured = (
+            f"found {', '.join(f'{r:.0%}' for r in rates)}; ruled out "
+            f"{', '.join(f'{r:.0%}' for r in cleared)}"
+        )
+        yield Result(f"{fault.finding}: {words}", measured)
+
+
+def _teaching(path: Path, rng: np.random.Generator) -> Iterator[Result]:
+    """Dumps of 20 steps of 16 groups of 8, with a reward of correctness plus half of format."""
+    for words, correct, formed in (("false alarm", 0.45, 0.9), ("found", 0.03, 0.5)):
+        found = []
+        for _ in range(RUNS // 4):
+            right = rng.random((320, 8)) < rng.beta(2 * correct, 2 - 2 * correct, (320, 1))
+            neat = rng.random((320, 8)) < formed
+            rows = (
+                {
+                    "step": at // 128,
+                    "input": f"p{at // 8}",
+                    "output": "",
+                    "score": a + b / 2,
+                    "acc": a,
+                    "format": b,
+                }
+                for at, (a, b) in enumerate(zip(right.ravel().tolist(), neat.ravel().tolist(), strict=True))
+            )
+            path.write_text("\n".join(map(json.dumps, rows)))
+            run = diagnose(path, group_sizes=[8], estimators=()).runs[0]
+            found.append(any(each.id == "minor-reward" for each in run.findings))
+        name = f"minor-reward, {words}: correctness {correct:.0%}, format {formed:.0%}"
+        yield Result(name, f"{np.mean(found):.0%}")
 
 
 def _forecasts(rng: np.random.Generator) -> Iterator[Result]:
@@ -158,12 +256,13 @@ def _forecasts(rng: np.random.Generator) -> Iterator[Result]:
                 f"groups of 16 from {groups} of 4: {name}",
                 f"ties covered {ties:.1%} (error {error:.3f}, width {width:.2f}), hard weight {weights:.1%}",
                 target="95%",
-                met=min(ties, weights) >= 1 - ALLOWED,
+                met=min(ties, weights) >= COVERED,
             )
 
 
 def run() -> list[Result]:
-    flat, moving, healthy, forecasts = np.random.default_rng(0).spawn(4)
+    *seeds, forecasts = np.random.default_rng(0).spawn(5)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "trainer_state.json")
-        return [*_flat(path, flat), *_moving(path, moving), *_healthy(path, healthy), *_forecasts(forecasts)]
+        parts = zip((_flat, _moving, _findings, _teaching), seeds, strict=True)
+        return [*(result for part, rng in parts for result in part(path, rng)), *_forecasts(forecasts)]

@@ -1,4 +1,4 @@
-"""`rl4llm diagnose` on 100,000 steps and on 1 GB of rollouts, each beside a quarter of that size."""
+"""`rl4llm diagnose` on 200,000 steps and on 1 GB of rollouts, each beside a quarter of that size."""
 
 import json
 import os
@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.harness import Result
-from benchmarks.made_up_runs import healthy_run
+from benchmarks.made_up_runs import made_up_run
 
 _COMMAND = "from rl4llm.cli.main import main; main()"
 _GROUPS, _GROUP_SIZE = 128, 8
@@ -20,7 +20,7 @@ _CHARACTERS = 1000
 
 
 def _rows(steps: int) -> list[dict[str, float]]:
-    curves = healthy_run(np.random.default_rng(0), steps)
+    curves = made_up_run(np.random.default_rng(0), steps, evaluations=steps // 10)
     rows = (zip(curves, row, strict=True) for row in zip(*curves.values(), strict=True))
     return [{key: float(value) for key, value in row if value is not None} for row in rows]
 
@@ -54,6 +54,18 @@ def wandb_csv(folder: Path, steps: int) -> None:
         ",".join(map(str, [step, *(row.get(key, "") for key in keys)])) for step, row in enumerate(rows, 1)
     )
     (folder / "export.csv").write_text("\n".join([",".join(["step", *keys]), *lines]))
+
+
+def json_lines(folder: Path, steps: int) -> None:
+    rows = (json.dumps({"iteration": step, **row}) for step, row in enumerate(_rows(steps), 1))
+    (folder / "metrics.jsonl").write_text("\n".join(rows))
+
+
+def key_value_lines(folder: Path, steps: int) -> None:
+    with (folder / "train.log").open("w") as file:
+        for step, row in enumerate(_rows(steps), 1):
+            pairs = " ".join(f"{key}={value:.5g}" for key, value in row.items())
+            file.write(f"2026-03-01 10:00:00 INFO step={step} {pairs}\n")
 
 
 def _batch(step: int) -> dict[str, list]:
@@ -101,18 +113,19 @@ def _measure(write: Callable[[Path, int], None], size: int) -> tuple[float, floa
 
 
 def run() -> list[Result]:
-    cases = [(write, 100_000, "100,000 steps") for write in (trainer_state, console, tensorboard, wandb_csv)]
-    cases += [(write, 1000, "1,024,000 responses") for write in (verl_rollouts, trl_completions)]
+    logs = (trainer_state, console, tensorboard, wandb_csv, json_lines, key_value_lines)
+    cases = [(write, 200_000, "200,000 steps", 20, 400) for write in logs]
+    cases += [(write, 1000, "1,024,000 responses", 40, 1000) for write in (verl_rollouts, trl_completions)]
     results = []
-    for write, size, words in cases:
+    for write, size, words, most_seconds, most_megabytes in cases:
         (_, quarter, _), (megabytes, seconds, peak) = _measure(write, size // 4), _measure(write, size)
         results.append(
             Result(
                 f"{write.__name__.replace('_', ' ')}, {words}, {megabytes:,.0f} MB",
                 f"{seconds:.1f} CPU s, {peak:.0f} MB",
                 f"a quarter: {quarter:.1f} CPU s",
-                "at most 4.4 times that, under 1 GB",
-                seconds <= 4.4 * quarter and peak < 1000,
+                f"at most 4.4 times that, {most_seconds} s and {most_megabytes:,} MB",
+                seconds <= min(4.4 * quarter, most_seconds) and peak < most_megabytes,
             )
         )
     return results

@@ -215,7 +215,7 @@ def main_reward(rewards: Mapping[str, Array], weights: Mapping[str, float] | Non
     """
     used = [name for name in rewards if (weights or {}).get(name, 1.0)]
     plain = [name for name in used if not _MANNER.search(name)]
-    names = [name for name in plain if _CORRECTNESS.search(name)] or plain or used
+    names = list(filter(named_for_correctness, used)) or plain or used
     if len(names) < 2:
         return names[0] if names else None
     spans = {}
@@ -225,6 +225,11 @@ def main_reward(rewards: Mapping[str, Array], weights: Mapping[str, float] | Non
         spans[name] = abs((weights or {}).get(name, 1.0)) * (np.ptp(values) if len(values) else 0.0)
     first, second, *_ = sorted(names, key=spans.__getitem__, reverse=True)
     return first if spans[first] > 1.5 * spans[second] else None
+
+
+def named_for_correctness(name: str) -> bool:
+    """Whether a reward's name says that it judges the answer, and not its manner."""
+    return bool(_CORRECTNESS.search(name)) and not _MANNER.search(name)
 
 
 def passes(reward: Array) -> tuple[Array, float] | None:

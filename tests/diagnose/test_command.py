@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks.made_up_runs import healthy_run, history
+from benchmarks.made_up_runs import history, made_up_run
 from rl4llm.diagnose import diagnose
 from tests.diagnose import writers
 
@@ -17,7 +17,7 @@ HOSTILE = "<script>alert(1)</script><img src=x>$\\oops$\x1b[2J"
 
 @pytest.fixture
 def state(tmp_path):
-    curves = healthy_run(np.random.default_rng(0), 100) | {f"rewards/{HOSTILE}": np.zeros(100)}
+    curves = made_up_run(np.random.default_rng(0), 100) | {f"rewards/{HOSTILE}": np.zeros(100)}
     return history(tmp_path / "state.json", **curves)
 
 
@@ -67,6 +67,14 @@ def test_the_result_in_python(state):
     assert frame["evaluation/reward"].count() == 10
     marked = [panel for panel in result.figure().axes if panel.patches]
     assert [panel.get_title().splitlines()[-1] for panel in marked] == ["constant-reward"]
+
+
+@pytest.mark.parametrize("suffix", ["md", "tex", "txt", "csv", "json", "svg"])
+def test_each_suffix_gives_one_file(cli, state, tmp_path, suffix):
+    done = cli("diagnose", state, "--out", tmp_path / f"report.{suffix}")
+    assert all(words in done.out for words in ("constant-reward", "▁▁▁", "Likely causes:", "Try: "))
+    wanted = "evaluation/reward" if suffix == "csv" else "constant-reward"
+    assert wanted in (tmp_path / f"report.{suffix}").read_text(encoding="utf-8")
 
 
 def assert_holds(fresh, stored):

@@ -1,9 +1,11 @@
 """Each finding on a healthy run with one thing planted in it, and the verdict where the truth is known."""
 
+import re
+
 import numpy as np
 import pytest
 
-from benchmarks.made_up_runs import correlated_noise, healthy_run, history
+from benchmarks.made_up_runs import FAULTS, correlated_noise, history, made_up_run
 from rl4llm.diagnose import diagnose, falls
 from rl4llm.diagnose.checks import CHECKS
 from rl4llm.diagnose.trend import change
@@ -15,12 +17,15 @@ def during(first, last):
     return (first <= STEPS) & (last >= STEPS)
 
 
-def ramp(first, last):
-    return np.clip((STEPS - first) / (last - first), 0, 1)
+def found(tmp_path, **curves):
+    """The findings' ids, and the reasons of the checks that were not made."""
+    run = diagnose(history(tmp_path / "state.json", **curves)).runs[0]
+    assert not {f.id for f in run.findings} & {*run.checked, *(each.id for each in run.not_checked)}
+    return [each.id for each in run.findings], {each.id: each.reason for each in run.not_checked}
 
 
 def diagnosed(tmp_path, seed=0, **changes):
-    curves = healthy_run(np.random.default_rng(seed), len(STEPS))
+    curves = made_up_run(np.random.default_rng(seed), len(STEPS))
     for key, alter in changes.items():
         curves[key] = alter(curves.get(key))
     return diagnose(
@@ -28,47 +33,168 @@ def diagnosed(tmp_path, seed=0, **changes):
     ).runs[0]
 
 
-def overfitting(scores):
-    return [s and s - 0.3 * ramp(150, 300)[at] for at, s in enumerate(scores)]
-
-
-PLANTED = [
-    ("collapse", 150, 225, "reward", lambda r: np.where(during(150, 225), r / 5, r)),
-    ("collapse", 220, 300, "reward", lambda r: r * (1 - 0.9 * ramp(210, 230))),
-    ("constant-reward", 1, 300, "rewards/format/mean", lambda _: 0 * STEPS),
-    ("constant-reward", 250, 300, "reward", lambda r: np.where(during(250, 300), 1.0, r)),
-    ("no-signal", 200, 300, "frac_reward_zero_std", lambda s: np.where(during(200, 300), 0.95, s)),
-    ("length-growth", 100, 140, "completions/mean_length", lambda n: n + 500 * ramp(100, 140)),
-    ("truncation", 120, 180, "completions/clipped_ratio", lambda s: s + 0.5 * during(120, 180)),
-    ("entropy-collapse", 100, 130, "entropy", lambda h: h * (1 - 0.97 * ramp(100, 130))),
-    ("kl-growth", 210, 300, "kl", lambda kl: kl + 2 * ramp(200, 300) ** 2),
-    ("gradient-spike", 77, 77, "grad_norm", lambda g: np.where(STEPS == 77, 40 * g, g)),
-    ("evaluation-falls", 150, 300, "eval_reward", overfitting),
-    ("non-finite", 290, 300, "grad_norm", lambda g: np.where(during(290, 300), np.inf, g)),
-]
-
-
 def test_every_check_has_something_planted():
-    assert {name for name, *_ in PLANTED} == set(CHECKS)
+    assert {fault.finding for fault in FAULTS.values()} == set(CHECKS) - {"minor-reward"}
 
 
-@pytest.mark.parametrize(("name", "first", "last", "key", "alter"), PLANTED, ids=[row[0] for row in PLANTED])
-def test_a_planted_fault_is_found_at_its_steps_and_nothing_else(tmp_path, name, first, last, key, alter):
-    # A constant reward with untied groups would be a rank, which does teach.
-    ties = {"frac_reward_zero_std": lambda _: None} if name == "constant-reward" else {}
-    (finding,) = diagnosed(tmp_path, **{key: alter}, **ties).findings
-    slack = 25 if name in ("kl-growth", "evaluation-falls", "entropy-collapse") else 5
-    assert (finding.id, finding.from_step, finding.to_step) == (
-        name,
-        pytest.approx(first, abs=slack),
-        pytest.approx(last, abs=slack),
-    )
+@pytest.mark.parametrize("count", [80, 300, pytest.param(2000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("words", FAULTS)
+def test_a_planted_fault_is_found_at_its_steps_and_nothing_else(tmp_path, words, count):
+    fault = FAULTS[words]
+    curves = made_up_run(np.random.default_rng(count), count, fault, evaluations=20)
+    findings = diagnose(history(tmp_path / "state.json", **curves)).runs[0].findings
+    assert {each.id for each in findings} == {fault.finding}
+    slack = count * {"kl-growth": 0.1, "evaluation-falls": 0.25}.get(fault.finding, 0.05)
+    for each in findings:
+        assert (each.from_step, each.to_step) == pytest.approx(
+            (fault.first * count, fault.last * count), abs=slack
+        )
+        assert each.causes
+        assert "STEP" not in each.advice
+        assert 10 <= len(each.plot["steps"]) == len(each.plot["values"]) <= 60
+
+
+def test_a_reward_that_goes_constant(tmp_path):
+    reward = np.where(during(250, 300), 1.0, np.random.default_rng(0).normal(0.9, 0.02, 300))
+    (finding,) = diagnose(history(tmp_path / "state.json", reward=reward)).runs[0].findings
+    assert (finding.id, finding.from_step, finding.to_step) == ("constant-reward", 250, 300)
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_healthy_run_rises_with_every_check_clean(tmp_path, seed):
     run = diagnosed(tmp_path, seed)
-    assert (run.verdict, run.findings, run.checked) == ("rising", (), tuple(CHECKS))
+    assert (run.verdict, run.findings, set(run.checked)) == ("rising", (), set(CHECKS) - {"minor-reward"})
+
+
+@pytest.mark.parametrize(
+    ("count", "groups"),
+    [
+        (10, 16),
+        (20, 2),
+        pytest.param(60, 1, marks=pytest.mark.slow),
+        pytest.param(150, 4, marks=pytest.mark.slow),
+    ],
+)
+def test_short_or_noisy_healthy_runs_seldom_get_a_finding(tmp_path, count, groups):
+    rng = np.random.default_rng(count)
+    assert (
+        np.mean([bool(found(tmp_path, **made_up_run(rng, count, groups=groups))[0]) for _ in range(40)])
+        <= 0.05
+    )
+
+
+@pytest.mark.parametrize("only_total", [False, True])
+@pytest.mark.parametrize(("count", "size"), [(100, 8), (150, 6), (400, 4)])
+def test_a_collapse_with_one_group_a_step_after_a_long_slope(tmp_path, count, size, only_total):
+    time, rng = np.linspace(0, 1, count), np.random.default_rng(count)
+    rates = np.interp(
+        time, [0.05, 0.12, 0.3, 0.33, 0.5, 0.55, 0.65, 0.75], [0.9, 0.45, 0.45, 0, 0, 0.4, 0.5, 0.9]
+    )
+    correct = rng.binomial(size, rates) / size
+    parts = {} if only_total else {"rewards/right/mean": correct}
+    run = diagnose(history(tmp_path / "state.json", reward=correct + 0.2, **parts)).runs[0]
+    assert {each.id for each in run.findings} == {"collapse"}
+    assert all(
+        each.from_step <= 0.36 * count and 0.48 * count <= each.to_step < 0.8 * count for each in run.findings
+    )
+
+
+def test_a_component_that_fades_behind_a_flat_total(tmp_path):
+    correct = np.linspace(0.6, 0.1, 300) + np.random.default_rng(0).normal(0, 0.03, 300)
+    parts = {"rewards/correct/mean": lambda _: correct, "reward": lambda r: 1 + (r - r.mean()) / 100}
+    assert [(each.id, each.figure) for each in diagnosed(tmp_path, **parts).findings] == [
+        ("collapse", "rewards/correct")
+    ]
+
+
+@pytest.mark.parametrize(("at", "count"), [(2, 40), (4, 120), (9, 3000), (200, 210)])
+def test_a_kl_that_jumps_and_stays_wherever_it_jumps(tmp_path, at, count):
+    kl = np.where(np.arange(1, count + 1) >= at, 0.2, 0.003) * np.random.default_rng(at).lognormal(
+        0, 0.15, count
+    )
+    (finding,) = diagnose(history(tmp_path / "state.json", kl=kl)).runs[0].findings
+    assert (finding.id, finding.from_step, finding.to_step) == ("kl-growth", at, count)
+
+
+@pytest.mark.parametrize(
+    "kl", [0.3 * STEPS / 300, 0.15 * (1 - np.exp(-STEPS / 20)), 0.01 + 5.0 * (STEPS == 99)]
+)
+def test_a_kl_that_creeps_settles_or_spikes_is_no_finding(tmp_path, kl):
+    assert found(tmp_path, kl=kl * np.random.default_rng(0).lognormal(0, 0.2, 300))[0] == []
+
+
+@pytest.mark.parametrize(
+    ("scores", "outcome"),
+    [
+        ([0.52, 0.52, 0, 0], "found"),
+        ([0.6, 0.1], "found"),
+        ([41.0, 55.0, 20.5], "found"),
+        ([0.3, 0.4, 0.45, 0.5, 0.52, 0.51, 0.02], "found"),
+        ([3.1, 3.3, 0.4], "found"),
+        ([0.52, 0.47], "not checked"),
+        ([7 / 30, 8 / 30, 4 / 30], "not checked"),
+        ([0.4], "not checked"),
+        ([0.3, 0.4, 0.45], "not found"),
+    ],
+)
+def test_a_few_evaluations(tmp_path, scores, outcome):
+    findings, reasons = found(tmp_path, eval_reward=scores)
+    assert (findings == ["evaluation-falls"], "evaluation-falls" in reasons) == (
+        outcome == "found",
+        outcome == "not checked",
+    )
+
+
+@pytest.mark.parametrize(
+    ("scores", "verdict"),
+    [
+        (np.linspace(0.2, 0.3, 12), "rising"),
+        ([0.2, 0.4, 0.6], "rising"),
+        ([0.5, 0.5, 0], "falling"),
+        ([0.5, 0.52], "unclear"),
+    ],
+)
+def test_a_run_of_evaluations_alone_gets_a_verdict(tmp_path, scores, verdict):
+    result = diagnose(history(tmp_path / "state.json", eval_reward=scores, val_accuracy=scores))
+    assert (result.runs[0].verdict, result.runs[0].reward) == (verdict, None)
+    assert f"No training reward is logged. Evaluation: {verdict}" in str(result)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_pilot_shows_its_levels(tmp_path, count):
+    levels = {
+        "reward": 0.125,
+        "completions/clipped_ratio": 0.91,
+        "frac_reward_zero_std": 0.25,
+        "entropy": 1.75,
+    }
+    result = diagnose(
+        history(tmp_path / "state.json", **{key: [value] * count for key, value in levels.items()})
+    )
+    assert ([each.id for each in result.runs[0].findings], result.runs[0].checked) == (["truncation"], ())
+    assert all(shown in str(result) for shown in ("0.125", "91%", "25%", "1.75"))
+
+
+NOISE = np.random.default_rng(0).normal(size=300)
+
+
+@pytest.mark.parametrize(
+    ("check", "curves", "reason"),
+    [
+        ("collapse", {"reward": 1.0 * (NOISE[:30] > 1)}, "too noisy"),
+        ("collapse", {"reward": 0 * NOISE}, "nothing to lose"),
+        ("collapse", {"reward": np.where(STEPS > 298, 0, 0.7 + NOISE / 50)}, "at the very end"),
+        ("length-collapse", {"completion_length": np.exp(5 + 2 * NOISE[:12])}, "too noisy"),
+        ("length-collapse", {"completion_length": np.where(STEPS > 299, 9, 400 + NOISE)}, "at the very end"),
+        ("entropy-growth", {"reward": NOISE, "entropy": [0.5] * 50 + [None] * 250}, "after step 50 of 300"),
+        ("entropy-collapse", {"reward": NOISE}, "not logged .log its mean per token as `entropy`"),
+        ("kl-growth", {"kl": 0 * NOISE}, "no reference model"),
+        ("kl-growth", {"kl": 0.4 + NOISE / 100}, "already 0.4"),
+        ("no-signal", {"frac_reward_zero_std": [0.5, 0.9, 0.75, 0.7]}, "too few steps"),
+    ],
+)
+def test_what_could_not_have_been_seen_is_not_called_not_found(tmp_path, check, curves, reason):
+    assert re.search(reason, found(tmp_path, **curves)[1][check])
 
 
 def test_what_is_not_logged_is_not_checked(tmp_path):
@@ -79,9 +205,9 @@ def test_what_is_not_logged_is_not_checked(tmp_path):
 
 def test_a_collapse_that_recovers_shows_though_the_ends_are_alike(tmp_path):
     noise = 0.05 * correlated_noise(np.random.default_rng(0), 300, 0.6)
-    run = diagnosed(
-        tmp_path, reward=lambda _: np.where(during(120, 194), 0.1, 0.7) + noise, eval_reward=lambda _: None
-    )
+    run = diagnose(
+        history(tmp_path / "state.json", reward=np.where(during(120, 194), 0.1, 0.7) + noise)
+    ).runs[0]
     assert (run.verdict, [(f.from_step, f.to_step) for f in run.findings]) == ("unclear", [(120, 194)])
     assert "recovers" in run.findings[0].evidence
     assert 0 < run.reward.could_miss < 0.15
@@ -124,13 +250,13 @@ def test_odd_curves_get_an_answer(tmp_path, count, kind):
         "huge": 1e300 * coin - 1e99,
         "nan": np.nan * coin,
     }
-    keys = healthy_run(np.random.default_rng(0), 10)
+    keys = made_up_run(np.random.default_rng(0), 10)
     result = diagnose(history(tmp_path / "state.json", **dict.fromkeys(keys, kinds[kind])))
     assert (result.runs[0].verdict == "rising") == (kind == "line" and count >= 6)
     assert "Reward: " in str(result)
 
 
-@pytest.mark.parametrize("decay", [0.0, 0.85])
+@pytest.mark.parametrize("decay", [pytest.param(0.0, marks=pytest.mark.slow), 0.85])
 def test_flat_runs_seldom_get_a_trend_or_a_collapse(decay):
     """With 0.85, an interval for independent steps misses half the time."""
     rng = np.random.default_rng(1)

@@ -1,5 +1,7 @@
 """Groups of rewards: who belongs together, the advantages' formula, and forecasts for other sizes."""
 
+import json
+
 import numpy as np
 import pytest
 from scipy.stats import binom
@@ -8,6 +10,7 @@ from benchmarks.made_up_runs import SPREADS
 from rl4llm.diagnose import diagnose
 from rl4llm.diagnose.advantages import name_formula
 from rl4llm.diagnose.pass_rates import RATES, Spread, update
+from rl4llm.teaching import teaching
 from tests.diagnose import writers
 
 
@@ -109,3 +112,73 @@ def test_wrong_advantages_are_not_explained_away_by_weights(tmp_path, fault):
     prompts = [f"p{at // 5}" for at in range(200)]
     writers.completions(tmp_path, 1, prompts, score=REWARDS.ravel(), advantage=fault(CENTRED).ravel())
     assert "No known formula" in str(diagnose(tmp_path))
+
+
+def two_rewards(correct, formed=0.5, groups=240):
+    rng = np.random.default_rng(0)
+    return 1.0 * (rng.random((groups, 8)) < correct), 1.0 * (rng.random((groups, 8)) < formed)
+
+
+def write_two_rewards(form, folder, right, neat, **extras):
+    """Correctness and half of format, in ten steps, with GRPO's advantages where the format has them."""
+    totals = right + neat / 2
+    advantages = (totals - totals.mean(1, keepdims=True)) / (totals.std(1, ddof=1, keepdims=True) + 1e-4)
+    for step, rows in enumerate(np.split(np.arange(len(right)), 10), 1):
+        prompts = [f"p{row}" for row in rows.repeat(8)]
+        a, b, total, advantage = (each[rows].ravel().tolist() for each in (right, neat, totals, advantages))
+        more = {name: each[rows].ravel().tolist() for name, each in extras.items()}
+        if form == "trl":
+            writers.completions(folder, step, prompts, correct=a, format=b, advantage=advantage, **more)
+        elif form == "with a total":
+            writers.completions(folder, step, prompts, reward=total, correct=a, format=b)
+        else:
+            parts = {"format": b} if form == "verl" else {}
+            writers.dump(
+                folder,
+                step,
+                prompts,
+                total,
+                correct=list(map(bool, a)),
+                reward=total,
+                turns=list(range(len(a))),
+                **parts,
+            )
+
+
+@pytest.mark.parametrize("form", ["trl", "with a total", "verl", "verl, correctness alone"])
+def test_a_minor_reward_that_does_the_teaching(tmp_path, cli, form):
+    right, neat = two_rewards(0.03)
+    write_two_rewards(form, tmp_path, right, neat)
+    (run,) = cli("diagnose", tmp_path, "--json", "--group-size", "8", "--out", tmp_path / "out").json["runs"]
+    assert [each["id"] for each in run["findings"]] == ["minor-reward"]
+    expected = teaching({"correct": right, "format": neat}, {"format": 0.5}, scaled=True)
+    taught = run["groups"]["teaching"]
+    assert (taught["main"], taught["tied"]) == ("correct", expected.tied)
+    assert [each["share"] for each in taught["rewards"]] == pytest.approx(
+        [e.share for e in expected.rewards], abs=0.02
+    )
+    never = [f"p{at}" for at in np.flatnonzero(~right.any(1))]
+    assert sorted(run["groups"]["prompts"]["never"]) == sorted(never)
+    rows = map(json.loads, (tmp_path / "out/wasted-prompts.jsonl").read_text().splitlines())
+    assert sorted((row["prompt"], row["solved"]) for row in rows) == [
+        (prompt, "never") for prompt in sorted(never)
+    ]
+
+
+def test_a_main_reward_that_does_it_or_is_chosen(tmp_path):
+    write_two_rewards("trl", tmp_path, *two_rewards(0.4, 0.9))
+    assert "minor-reward" in diagnose(tmp_path, estimators=()).runs[0].checked
+    (finding,) = diagnose(tmp_path, columns="main=format", estimators=()).runs[0].findings
+    assert finding.evidence.startswith("The reward correct gives")
+
+
+@pytest.mark.parametrize("told", [True, False])
+def test_masked_responses_count_as_in_the_trainer_or_a_note_says_why_not(tmp_path, told):
+    right, neat = two_rewards(0.4)
+    truncated = np.repeat(np.arange(240)[:, None] % 4 == 0, 8, 1)
+    write_two_rewards("trl", tmp_path, right, neat, **({"truncated": truncated} if told else {}))
+    settings = {"num_generations": 8, "loss_type": "dapo", "mask_truncated_completions": True}
+    writers.events(tmp_path / "runs", {1: {"train/completions/clipped_ratio": 0.25}}, settings)
+    run = diagnose(tmp_path, estimators=()).runs[0]
+    assert run.groups.no_signal_share == pytest.approx(0.25 * told, abs=0.01)
+    assert ("do not say which they are" in " ".join(run.notes)) != told

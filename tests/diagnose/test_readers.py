@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 
-from benchmarks.made_up_runs import healthy_run, history
+from benchmarks.made_up_runs import history, made_up_run
 from rl4llm.diagnose import diagnose
 from rl4llm.diagnose.readers import readers
 from rl4llm.errors import UsageError
@@ -43,7 +43,7 @@ def test_a_folder_of_each_format_is_diagnosed_and_plotted(name, cli, tmp_path):
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
-@each_reader
+@pytest.mark.parametrize("name", [reader.name for reader in readers() if reader.name != "json-table"])
 def test_a_file_cut_anywhere_is_read_as_far_as_it_goes(name, tmp_path):
     last = write(name, tmp_path)
     whole = last.read_bytes()
@@ -56,7 +56,9 @@ def test_a_file_cut_anywhere_is_read_as_far_as_it_goes(name, tmp_path):
             assert read[step] == pytest.approx(ROWS[step]["reward"], abs=1e-6)
 
 
-@pytest.mark.parametrize("name", ["trainer-state", "console", "metric-lines", "wandb-csv", "probe"])
+@pytest.mark.parametrize(
+    "name", ["trainer-state", "console", "metric-lines", "wandb-csv", "probe", "json-table"]
+)
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_text_as_windows_saves_it(name, encoding, tmp_path):
     path = write(name, tmp_path)
@@ -129,27 +131,12 @@ def test_lines_without_a_bar_are_numbered_and_nothing_is_evaluated(tmp_path):
         "sep=;\nMy run\n\nStep;Reward;Completion_Length\n1;0,5;1.200\n\n3;0,25;1.300,5\n;;\n",
         'step,reward,completion_length\n3,"0,25","1300,5"\n1,"0,5",1200\n',
         'step\treward\tcompletion_length\n1\t50%\t1,200\n2\tN/A\t\n3\t0.25\t"1,300.5"',
-        ","
-        "_"
-        "s"
-        "t"
-        "e"
-        "p"
-        ","
-        "t"
-        "r"
-        "a"
-        "i"
-        "n"
-        "/"
-        "g"
-        "l"
-        "o"
-        "b"
-        "a"
-        "l"
-        "_"
-        "step,train/reward,train/completion_length\n0,7,1.0,0.5,1200\n1,8,2.0,NaN,NaN\n2,9,3.0,0.25,1300.5\n",
+        ",_step,train/global_step,train/reward,train/completion_length\n"
+        "0,7,1.0,0.5,1200\n1,8,2.0,NaN,NaN\n2,9,3.0,0.25,1300.5\n",
+        "Reward, by step\nstep,reward,completion_length\n1,0.5,1200\n3,0.25,1300.5\nmean,0.375,1250.25\n",
+        "| step | reward | completion_length |\n|---|--:|---|\n| 1 | 0.5 | 1200 |\n| 3 | 0.25 | 1300.5 |\n",
+        "step  reward  completion_length\n   1    0.50             1200.0\n   3    0.25             1300.5\n",
+        "step,Metric,Value\n1,reward,0.5\n1,response_len,1200\n3,reward,0.25\n3,response_len,1300.5\n",
     ],
 )
 def test_a_csv_as_people_save_it(text, tmp_path):
@@ -180,7 +167,7 @@ def test_a_csv_of_completions_with_line_breaks_and_a_damaged_cell(tmp_path):
     (tmp_path / "a.csv").write_text("\n".join(["step,prompt,completion,score,extra", *rows]))
     run = diagnose(tmp_path / "a.csv").runs[0]
     assert (run.groups.count, run.reward.end) == (3, 0.8)
-    assert run.notes == ("'#REF!' in line 3 of a.csv is not a number, and is left out.",)
+    assert run.notes == ("'#REF!' in line 2 of a.csv is not a number, and is left out.",)
 
 
 def test_a_chart_of_two_runs_gives_two(tmp_path):
@@ -242,7 +229,7 @@ def test_it_needs_no_heavy_library_and_names_the_extra_for_one(tmp_path):
         [str(at // 4) for at in range(200)],
         np.random.default_rng(0).integers(0, 2, 200),
     )
-    paths.append(history(tmp_path / "all.json", **healthy_run(np.random.default_rng(0), 100)))
+    paths.append(history(tmp_path / "all.json", **made_up_run(np.random.default_rng(0), 100)))
     command = [
         sys.executable,
         "-c",

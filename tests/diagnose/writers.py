@@ -68,6 +68,13 @@ def probe(folder, rows):
     return folder / "probe.jsonl"
 
 
+def json_table(folder, rows):
+    (folder / "metrics.json").write_text(
+        json.dumps({"train/reward": {s: row["reward"] for s, row in rows.items()}})
+    )
+    return folder / "metrics.json"
+
+
 def wandb_csv(folder, rows):
     """A chart's export, which has a least and a greatest column beside each figure."""
     with (folder / "export.csv").open("w", newline="") as file:
@@ -125,3 +132,14 @@ def wandb_table(folder, rows):
         path = folder / f"completions_{at}_5e1f.table.json"
         path.write_text(json.dumps({"columns": ["step", "prompt", "completion", "reward"], "data": data}))
     return path
+
+
+def events(folder, rows, settings=None, time=None):
+    """TensorBoard's own writer, with the configuration where transformers puts it."""
+    pytest.importorskip("tensorboard")
+    with pytest.importorskip("torch.utils.tensorboard").SummaryWriter(str(folder)) as writer:
+        if settings:
+            writer.add_text("args", json.dumps(settings), walltime=time)
+        for step, row in rows.items():
+            for tag, value in row.items():
+                writer.add_scalar(tag, value, step, walltime=time)

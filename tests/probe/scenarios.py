@@ -193,17 +193,22 @@ def loop(folder, layout="one", when="before", fault=None):
     return {"measurements": list(map(asdict, probe.measurements)), "weights": digest(policy)}
 
 
-def scenarios():
-    for layout in ("ddp", "fsdp2", "hybrid"):
+def scenarios(tier):
+    """The quick tier has every loop and one trainer. The slow one has the other trainers."""
+    for layout in ("ddp", "fsdp2", "hybrid") if tier == "quick" else ():
         for when in (*LOOPS, "never"):
             yield f"loop {layout} {when}", loop, {"layout": layout, "when": when}
         for fault in ("loss", "dtensor", "alone", "parts", "weights"):
             if fault != "weights" or layout == "ddp":
                 yield f"loop {layout} fault {fault}", loop, {"layout": layout, "fault": fault}
-    yield "loop ddp fault static", loop, {"layout": "ddp", "when": "live graph", "fault": "static"}
+    if tier == "quick":
+        yield "loop ddp fault static", loop, {"layout": "ddp", "when": "live graph", "fault": "static"}
     for layout in ("ddp", "fsdp2"):
         for name, settings in TRAINERS.items():
-            yield f"{layout} {name}", train, {"layout": layout, **settings}
+            if (name == "dapo") == (tier == "quick"):
+                yield f"{layout} {name}", train, {"layout": layout, **settings}
+        if tier == "quick":
+            continue
         # The quantile is a collective in the loss. It depends on the micro-batches, and so on the ranks.
         noisy = {"layout": layout, "dropout": 0.2, "top_entropy_quantile": 0.5, "max_steps": 3}
         yield f"{layout} without", train, {"probed": False, **noisy}
@@ -212,7 +217,7 @@ def scenarios():
             yield f"{layout} fault {fault}", train, {"fault": fault, **noisy}
 
 
-def main(folder):
+def main(folder, tier):
     rank, timeout = int(os.environ["RANK"]), datetime.timedelta(seconds=240)
     dist.init_process_group("gloo", f"file://{folder}/store", timeout, world_size=2, rank=rank)
     notices = []
@@ -220,7 +225,7 @@ def main(folder):
     handler.emit = lambda record: notices.append(record.getMessage())
     logging.getLogger("rl4llm.probe").addHandler(handler)
     results = {}
-    for number, (name, run, options) in enumerate(scenarios()):
+    for number, (name, run, options) in enumerate(scenarios(tier)):
         print(name, flush=True)
         dist.barrier()
         waiting = 0.2 if options.get("fault") == "alone" else 240
@@ -233,4 +238,4 @@ def main(folder):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), sys.argv[2])

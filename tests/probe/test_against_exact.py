@@ -59,10 +59,12 @@ def probe_one_step(task, folder, kind, **settings):
 @pytest.mark.parametrize(
     ("name", "kind", "settings"),
     [
-        ("grpo", "GRPO", {"loss_type": "grpo"}),
-        ("dr-grpo", "GRPO", {"loss_type": "dr_grpo", "scale_rewards": "none"}),
+        pytest.param("grpo", "GRPO", {"loss_type": "grpo"}, marks=pytest.mark.slow),
+        pytest.param(
+            "dr-grpo", "GRPO", {"loss_type": "dr_grpo", "scale_rewards": "none"}, marks=pytest.mark.slow
+        ),
         ("rloo", "RLOO", {}),
-        ("dapo(groups_per_batch=inf)", "GRPO", {}),
+        ("dapo", "GRPO", {}),
     ],
 )
 def test_probe_agrees_with_the_exact_engine(tmp_path, name, kind, settings):

@@ -7,20 +7,20 @@ from typing import Annotated
 from cyclopts import Group, Parameter
 
 from rl4llm import diagnose as diagnoses
-from rl4llm.cli.options import Json, Out, announce, users_output_aside, whole_numbers
+from rl4llm.cli.options import Json, users_output_aside, whole_numbers
+from rl4llm.cli.output import Out, deliver
 from rl4llm.diagnose.groups import ESTIMATORS
-from rl4llm.diagnose.report.results import Audited, RunDiagnosis
-from rl4llm.diagnose.report.views import print_diagnosis
+from rl4llm.diagnose.results import Audited, RunDiagnosis
 from rl4llm.errors import Rl4llmError, unknown
-from rl4llm.plumbing.disk import output_folder, write_text
-from rl4llm.report.data import to_json
-from rl4llm.report.terminal import printable, say
+from rl4llm.report.document import Document, Paragraph, printable
 
+_FLAGS = ("--column", "--audit", "--group-size", "--estimator", "--json", "--out")
 _GROUPS = Group("Where groups of rewards were logged", sort_key=1)
 
 
 def diagnose(
     *paths: Annotated[str, Parameter(allow_leading_hyphen=True)],
+    column: Annotated[list[str] | None, Parameter(json_list=False)] = None,
     audit: Annotated[bool, Parameter(show_default=False)] = False,
     group_size: Annotated[str | None, Parameter(group=_GROUPS)] = None,
     estimator: Annotated[list[str] | None, Parameter(group=_GROUPS, json_list=False)] = None,
@@ -32,37 +32,36 @@ def diagnose(
     Exits with 0 whatever it finds, and with 2 if nothing could be read.
 
     Args:
-        paths: Each is one run: an output or checkpoint folder, a trainer state, TensorBoard events, a console
-            log of TRL or verl (- for standard input), TRL's completions, verl's rollout dumps, a CSV from
-            W&B, or the probe's log.
+        paths: Each is one run: an output, checkpoint or wandb folder, a trainer state, TensorBoard events, a
+            console log (- for standard input), TRL's completions, verl's rollout dumps, the probe's log, or
+            any table of numbers by step, as CSV, JSON, JSON Lines or key=value lines.
+        column: Which column holds what, as in reward=NAME. May be repeated. The roles are step, run, reward,
+            evaluation, component, length, truncated, entropy, kl, grad_norm, loss and no_signal_share, and
+            main for the reward that the run is for among those of logged responses.
         audit: Also audit the configuration, where the files hold it. This needs the trainer installed.
-        group_size: The sizes to forecast, as in 8,16,64.
-        estimator: Whose weight on hard and easy prompts to forecast. May be repeated.
+        group_size: The sizes to forecast, as in 8,16,64. The default is half, twice and four times the run's.
+        estimator: Whose weight on hard and easy prompts to forecast. May be repeated. The default is rloo,
+            grpo and maxrl.
     """
     if flags := [path for path in paths if path.startswith("-") and path != "-"]:
-        raise unknown("option", flags[0], ("--audit", "--group-size", "--estimator", "--json", "--out"))
-    folder = None if out is None else output_folder(out)
+        raise unknown("option", flags[0], _FLAGS)
     sizes = None if group_size is None else whole_numbers("--group-size", group_size)
     with users_output_aside():
-        result = diagnoses.diagnose(*paths, group_sizes=sizes, estimators=estimator or ESTIMATORS)
+        result = diagnoses.diagnose(
+            *paths, columns=column, group_sizes=sizes, estimators=estimator or ESTIMATORS
+        )
         if audit:
             result = replace(result, runs=tuple(replace(run, audit=_audited(run)) for run in result.runs))
     for reason in result.unread:
         print(f"not read: {printable(reason)}", file=sys.stderr)
-    text = to_json(**result.to_dict())
-    if json:
-        print(text)
-    else:
-        print_diagnosis(result.runs, result.comparisons)
-        if not audit and any(run.configuration for run in result.runs):
-            say("The files hold the run's configuration, which --audit audits.", "dim")
-        if folder is None:
-            say("--out FOLDER writes a page with the curves.", "dim")
-    if folder is not None:
-        from rl4llm.diagnose.report.page import write_diagnosis
-
-        page = write_diagnosis(folder / "diagnose.html", result.runs, result.comparisons, result.unread)
-        announce([page, write_text(folder / "diagnose.json", text + "\n")])
+    hints = []
+    if not audit and any(run.configuration for run in result.runs):
+        hints.append("The files hold the run's configuration, which --audit audits.")
+    if out is None:
+        hints.append("--out FOLDER writes a page with the curves.")
+    read = replace(result, unread=()).document()
+    shown = Document(read.title, [*read.blocks, *(Paragraph(hint, "quiet") for hint in hints)])
+    deliver(result, json=json, out=out, shown=shown)
 
 
 def _audited(run: RunDiagnosis) -> Audited:

@@ -1,12 +1,13 @@
-"""Which formula turns a run's logged rewards into its logged advantages."""
+"""Which formula turns a run's logged rewards into its logged advantages, and its parts into its total."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 from scipy.linalg import eigh
 
 from rl4llm.core.arrays import Array
-from rl4llm.diagnose.report.results import Advantages
+from rl4llm.diagnose.results import Advantages
+from rl4llm.teaching import named_for_correctness
 
 # Trainers compute in float32, and a table saved as text keeps fewer digits still.
 _TOLERANCE = 2e-3
@@ -73,14 +74,56 @@ def _std(values: Array, pools: Array, ddof: int) -> Array:
     return np.sqrt(_mean((values - mean) ** 2, pools)[0] * counts / (counts - ddof))
 
 
-def standardised_sum(parts: Array) -> Array:
-    """Σ_k (r_k − group mean)/(group std + 1e-4), from (group, member, part): TRL's `normalize_then_sum`."""
-    own = np.arange(len(parts))
+def standardised(part: Array) -> Array:
+    """(r − group mean)/(group std + 1e-4), (group, member): what TRL's `normalize_then_sum` adds up."""
+    own = np.arange(len(part))
     with np.errstate(all="ignore"):
-        each = [
-            (part - _mean(part, own)[0]) / (_std(part, own, 1) + 1e-4) for part in np.moveaxis(parts, 2, 0)
-        ]
-    return np.nansum(each, 0)
+        return (part - _mean(part, own)[0]) / (_std(part, own, 1) + 1e-4)
+
+
+def split_total(
+    total: Array, extras: Mapping[str, Array], main: str | None
+) -> tuple[dict[str, float], Array | None]:
+    """The weights of the logged numbers that a total reward is made of, and what they leave unexplained.
+
+    If no weighted sum of them is the total, it is split into what a right answer adds on average, and the
+    rest.
+
+    Args:
+        total: (response,).
+        extras: Each (response,), with NaN where it was not logged.
+        main: The extra that the user named for correctness.
+
+    Returns:
+        No weights if nothing explains the total; and the rest, (response,), or None if there is none.
+    """
+    scored = np.flatnonzero(np.isfinite(total))
+    rows = scored[:: len(scored) // 50_000 + 1]
+    columns = {name: np.nan_to_num(each[rows], posinf=0, neginf=0) for name, each in extras.items()}
+    main = main or next(
+        (n for n, c in columns.items() if named_for_correctness(n) and len(np.unique(c)) <= 2), None
+    )
+    if not len(rows):
+        return {}, None
+    # A copy of the total explains nothing, and a copy of another column would halve its weight.
+    kept: dict[str, Array] = {}
+    for name in sorted(columns, key=lambda name: name != main)[:32]:
+        design = np.column_stack([np.ones(len(rows)), *kept.values(), columns[name]])
+        if np.linalg.matrix_rank(design) == len(kept) + 2 and (
+            name == main or (columns[name] != total[rows]).any()
+        ):
+            kept[name] = columns[name]
+    design = np.column_stack([np.ones(len(rows)), *kept.values()])
+    fit = np.linalg.lstsq(design, total[rows])[0]
+    constant = {main: 1.0} if main and main not in kept else {}
+    if np.abs(design @ fit - total[rows]).max() <= 1e-4 * np.abs(total[rows]).max():
+        sizes = np.abs(fit[1:]) * np.ptp(design[:, 1:], axis=0)
+        used = zip(kept, fit[1:], sizes > 1e-3 * np.ptp(total[rows]), strict=True)
+        return constant | {name: float(f"{weight:.4g}") for name, weight, counts in used if counts}, None
+    if main is None:
+        return {}, None
+    weight = constant.get(main) or float(f"{np.polyfit(columns[main], total[rows], 1)[0]:.4g}")
+    return {main: weight}, total - weight * np.nan_to_num(extras[main])
 
 
 def fitted_weights(parts: Array, advantages: Array) -> Array | None:

@@ -1,77 +1,143 @@
 """TRL's table of completions, which has neither a group id nor a total reward."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from rl4llm.core.arrays import Array
-from rl4llm.diagnose.advantages import fitted_weights, name_formula
-from rl4llm.diagnose.keys import PART
-from rl4llm.diagnose.responses import Columns, Responses, means_by_step, run_lengths
-from rl4llm.diagnose.table import RunLog, as_step
+from rl4llm.diagnose.advantages import fitted_weights, name_formula, split_total
+from rl4llm.diagnose.columns import PART
+from rl4llm.diagnose.readers import Known
+from rl4llm.diagnose.responses import CHARACTERS, Collected, Responses, run_lengths, text_of
+from rl4llm.diagnose.table import RunLog, as_step, means_by_step
+from rl4llm.teaching import total
 
 _NOT_REWARDS = ("step", "prompt", "completion", "advantage", "image")
+_TOTALS = ("reward", "total", "total_reward", "reward_total", "score")
+_TRUNCATED = ("truncated", "is_truncated", "clipped", "masked")
 # Not the name of any reward function.
-_CHARACTERS, _TEXT = " characters", " text"
+_TEXT = " text"
 _FITTED_ON = 200_000
 
 
-def fill(log: RunLog, rows: Iterable[Mapping[str, Any]]) -> RunLog:
+def fill(log: RunLog, rows: Iterable[Mapping[str, Any]], known: Known) -> RunLog:
     """Take in the table's rows, in their order. A reward is a float or None; an extra may be anything."""
-    columns, whole_numbers = Columns(), set()
+    collected, whole_numbers = Collected(), set()
     for row in rows:
-        prompt, completion = _text(row["prompt"]), _text(row["completion"])
-        figures = {_CHARACTERS: float(len(completion)), _TEXT: float(hash((prompt, completion)) % 2**31)}
+        prompt = text_of(row["prompt"])
+        figures = {_TEXT: float(hash((prompt, text_of(row["completion"]))) % 2**31)}
         for name, value in row.items():
-            if type(value) in (float, int) and name != "step":
+            if name != "step" and (type(value) is float or (isinstance(value, int) and abs(value) < 2**53)):
                 figures[name] = value
-                if type(value) is int:
+                if type(value) is not float:
                     whole_numbers.add(name)
-        columns.add(as_step(row.get("step")) or 0, prompt, prompt, completion, figures)
-    if len(columns):
-        _fill(log, columns, whole_numbers)
+        collected.add(as_step(row.get("step")) or 0, prompt, row["prompt"], row["completion"], figures)
+    if len(collected):
+        _fill(log, collected, whole_numbers, known)
     return log
 
 
-def _text(value: object) -> str:
-    """A text, or the texts of a conversation's messages."""
-    if isinstance(value, list):
-        return "\n".join(map(_text, value))
-    if isinstance(value, dict) and ("content" in value or "text" in value):
-        return _text(value.get("content") or value.get("text") or "")
-    return str(value)
-
-
-def _fill(log: RunLog, columns: Columns, whole_numbers: set[str]) -> None:
-    order = np.argsort(columns.steps, kind="stable")
-    figures = {name: column[order] for name, column in columns.figures().items()}
-    steps, advantages = columns.steps[order], figures.get("advantage")
-    characters, texts = figures.pop(_CHARACTERS), figures.pop(_TEXT)
+def _fill(log: RunLog, collected: Collected, whole_numbers: set[str], known: Known) -> None:
+    figures = collected.figures()
+    order = _training_rows(collected, figures.pop(_TEXT), known.evaluated, log)
+    if not len(order):
+        return
+    steps, figures = collected.steps[order], {name: column[order] for name, column in figures.items()}
+    characters, advantages = figures.pop(CHARACTERS), figures.get("advantage")
+    truncated = next((figures.pop(name) == 1 for name in _TRUNCATED if name in figures), None)
     parts = {name: column for name, column in figures.items() if name not in _NOT_REWARDS}
     if not parts:
         log.note("The completions have no column of rewards.")
         return
-    sizes = _group_sizes(run_lengths(steps, columns.keys[order]), advantages)
-    grouped = Responses(steps[np.cumsum(sizes) - 1], sizes, steps, advantages, parts)
-    weights = _weights(grouped, whole_numbers)
-    parts = {name: parts[name] for name in weights}
-    rewards = _total(parts, weights)
-    if len(figures) > 1 + (advantages is not None):
+    main = known.names.main(parts)
+    sizes = _group_sizes(run_lengths(steps, collected.keys[order]), advantages)
+    starts = np.cumsum(sizes) - sizes
+    logged, weights = _logged_total(parts, main)
+    weights = weights or _weights(Responses(steps[starts], sizes, steps, advantages, parts), whole_numbers)
+    if logged is None and len(parts) > 1:
         terms = [name if weight == 1 else f"{weight:.3g}·{name}" for name, weight in weights.items()]
         log.note(f"The completions hold no total reward; it is taken as {' + '.join(terms)}.")
-    log.figures = {PART + name: means_by_step(steps, part) for name, part in parts.items()}
-    log.figures |= {"reward": means_by_step(steps, rewards), "characters": means_by_step(steps, characters)}
-    fresh = _fresh(steps, texts + np.nan_to_num(rewards))
-    groups = fresh[grouped.starts]
+    parts = {name: parts[name] for name in weights}
+    rewards = total(parts, weights) if logged is None else logged
+    log.curves = {PART + name: means_by_step(steps, part) for name, part in parts.items()}
+    log.curves |= {"reward": means_by_step(steps, rewards), "characters": means_by_step(steps, characters)}
+    if truncated is not None:
+        log.curves["truncated"] = means_by_step(steps, 1.0 * truncated)
+    as_read = np.full(len(collected), np.nan)
+    as_read[order] = rewards
+    fresh = _fresh(steps, collected.figures()[_TEXT][order] + np.nan_to_num(rewards))
     log.responses = Responses(
-        grouped.steps[groups],
-        sizes[groups],
+        steps[starts][fresh[starts]],
+        sizes[fresh[starts]],
         rewards[fresh],
         None if advantages is None else advantages[fresh],
         {name: part[fresh] for name, part in parts.items()},
-        columns.examples(rewards[np.argsort(order)]),
+        weights,
+        main if main in parts else None,
+        None if truncated is None else truncated[fresh],
+        collected.prompts,
+        collected.prompt_of[order][starts][fresh[starts]],
+        collected.examples(as_read),
     )
+
+
+def _training_rows(collected: Collected, texts: Array, evaluated: set[int], log: RunLog) -> Array:
+    """The rows in order of step, less those of steps whose table an evaluation wrote over.
+
+    Until the next generation, later steps log that evaluation's rows again.
+    """
+    order = np.argsort(collected.steps, kind="stable")
+    steps, lengths = collected.steps[order], run_lengths(collected.steps[order])
+    fresh = _fresh(steps, texts[order])
+    evaluated = evaluated or _evaluation_steps(steps[fresh], collected.keys[order][fresh])
+    firsts = np.cumsum(lengths) - lengths
+    source = np.maximum.accumulate(np.where(fresh[firsts], np.arange(len(firsts)), 0))
+    dropped = np.isin(steps[firsts], list(evaluated))
+    dropped |= dropped[source]
+    if dropped.any():
+        log.note(
+            f"The completions of {dropped.sum():,} of {len(dropped):,} steps are left out, since an "
+            f"evaluation wrote over them. The first is step {steps[firsts][dropped][0]}."
+        )
+    return order[~np.repeat(dropped, lengths)]
+
+
+def _evaluation_steps(steps: Array, prompts: Array) -> set[int]:
+    """From the tables alone: evenly spaced steps that end with one prompt, which no other step holds.
+
+    Training's own prompts come back only once an epoch, and then each as often as any other.
+    """
+    ends = np.cumsum(run_lengths(steps)) - 1
+    (last, count), *others = Counter(prompts[ends].tolist()).most_common()
+    if (
+        count < 2
+        or not others
+        or 2 * sum(seen >= count - 1 > 1 or seen == count for _, seen in others) > len(others)
+    ):
+        return set()
+    found = steps[ends][prompts[ends] == last]
+    # An evaluation may also come at the run's last step.
+    regular = found[:-1] if found[-1] == steps[-1] and len(found) > 2 else found
+    gap = regular[1] - regular[0]
+    if (
+        gap < 2
+        or (np.diff(regular) != gap).any()
+        or regular[0] % gap
+        or (prompts[~np.isin(steps, found)] == last).any()
+    ):
+        return set()
+    return set(found.tolist())
+
+
+def _logged_total(parts: Mapping[str, Array], main: str | None) -> tuple[Array | None, dict[str, float]]:
+    """A table that is not TRL's own may hold the total beside its parts. Then that, and their weights."""
+    for name in (name for name in parts if name.lower() in _TOTALS and len(parts) > 1):
+        weights, rest = split_total(parts[name], {n: part for n, part in parts.items() if n != name}, main)
+        if weights and rest is None:
+            return parts[name], weights
+    return None, {}
 
 
 def _group_sizes(runs: Array, advantages: Array | None) -> Array:
@@ -109,7 +175,7 @@ def _weights(grouped: Responses, whole_numbers: set[str]) -> dict[str, float]:
     ]
 
     def fits(weights: dict[str, float]) -> bool:
-        rewards = grouped.of_usual_size(_total(grouped.parts, weights))[:_FITTED_ON]
+        rewards = grouped.of_usual_size(total({n: grouped.parts[n] for n in weights}, weights))[:_FITTED_ON]
         return name_formula(rewards, advantages, batches).status != "differs"
 
     return plain if fits(plain) else next(filter(fits, candidates), plain)
@@ -148,12 +214,6 @@ def _scales(rewards: Array, advantages: Array) -> list[float]:
     ratios = spreads[untied] / logged[untied]
     excess, plain = np.median(ratios - spreads[untied]), np.median(ratios)
     return [*([1e-4 / excess] if 1e-6 < excess < 1e-2 else []), 1.0, *([1 / plain] if plain > 0 else [])]
-
-
-def _total(parts: Mapping[str, Array], weights: Mapping[str, float]) -> Array:
-    """As in TRL, a reward function that returns None adds nothing, and NaN means that all did."""
-    weighted = np.array([weight * parts[name] for name, weight in weights.items()])
-    return np.where(np.isnan(weighted).all(0), np.nan, np.nansum(weighted, 0))
 
 
 def _fresh(steps: Array, marks: Array) -> Array:

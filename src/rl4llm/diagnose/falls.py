@@ -1,12 +1,14 @@
 """Stretches in which a curve lies far below the level that it had reached."""
 
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from rl4llm.core.arrays import Array
-from rl4llm.diagnose.noise import binned, error_of, trend_basis
-from rl4llm.diagnose.rank_tests import chance_of_low_run
+from rl4llm.diagnose.noise import binned, error_of, trend_basis, windowed
 
 FEWEST = 15
 _SHORTEST = 4
@@ -18,6 +20,8 @@ _ALPHA = 0.01
 # Slow noise makes shallow dips, so a fall that keeps half the level has to be this much less likely.
 _SHALLOW = 20
 _SLOWEST = 0.95
+# A stretch is at the floor if it keeps no more than this share of the level above it.
+_LEFT = 0.15
 
 
 @dataclass(frozen=True)
@@ -30,30 +34,79 @@ class Fall:
     high: float
     low: float
 
+    def recovery(self, values: Array) -> float | None:
+        """The level that the curve comes back to, if it ever regains half of what it lost."""
+        after = values[self.stop :]
+        if len(after) < 3:
+            return None
+        best = float(windowed(after, min(len(after), max((self.stop - self.start) // 2, 3))).max())
+        return best if best > (self.high + self.low) / 2 else None
 
-def collapses(values: Array) -> list[Fall]:
-    """The falls that are both deep and beyond the curve's own noise, in order."""
+
+def collapses(values: Array, alpha: float = _ALPHA, *, steady: bool = False) -> list[Fall]:
+    """The falls that are both deep and beyond the curve's own noise, in order. Under `FEWEST` values, none.
+
+    Args:
+        values: (step,).
+        alpha: The chance that noise alone gives one.
+        steady: Whether to keep a fall that one falling line describes better.
+    """
+    if len(values) < FEWEST:
+        return []
+    outset = values[: max(_SHORTEST, len(values) // 20)].mean()
+
+    def deep(high: Array, low: Array) -> Array:
+        drop, gain = high - low, high - outset
+        return (drop >= _DEPTH * np.abs(high)) | ((drop >= gain / 2) & (gain >= _DEPTH * np.abs(high)))
+
     candidates: list[Fall] = []
     filled = values.copy()
-    while len(candidates) < _MOST and (fall := _deepest(filled)):
-        candidates.append(fall)
+    while len(candidates) < _MOST and (fall := _deepest(filled, deep)):
+        candidates.append(fall := _widened(filled, fall, 0.5))
         filled[fall.start : fall.stop] += fall.high - fall.low
     # Two collapses would each pass for the other's noise, so the first few are also tried together.
     found: list[Fall] = []
     for count in range(1, len(candidates) + 1):
         together = candidates[:count]
-        level = _ALPHA if count == 1 else _ALPHA**2
-        passed = [fall for fall in together if _chance(values, fall, together) < level]
-        if len(passed) == count:
-            found = passed
-    return sorted((fall for fall in _apart(found) if not _steady(values, fall)), key=lambda fall: fall.start)
+        level = alpha if count == 1 else alpha * _ALPHA
+        if all(_chance(values, fall, together) < level for fall in together):
+            found = together
+    found = [
+        fall for fall in _apart([*found, *_floored(values, alpha)]) if steady or not _steady(values, fall)
+    ]
+    return sorted(found, key=lambda fall: fall.start)
 
 
-def _deepest(values: Array) -> Fall | None:
-    """The stretch furthest below the one before it, in units of white noise, among those deep enough."""
+def _floored(values: Array, alpha: float) -> Iterator[Fall]:
+    """A stretch that loses nearly everything: it lies at zero, or mostly on a low value that steps repeat.
+
+    No slow noise excuses that, so only its order is tested. With one group a step, single steps are often at
+    the floor, and a long slope into such a stretch passes for noise.
+    """
+    low, counts = np.unique(values[values <= values.min() + _LEFT * np.ptp(values)], return_counts=True)
+    floors = {0.0} if values.min() >= 0 else set()
+    for floor in floors | ({float(low[counts.argmax()])} if counts.max() >= _SHORTEST else set()):
+        fall = _deepest(values, partial(_lost, floor, _LEFT))
+        if fall is None:
+            continue
+        fall = _widened(values, fall, 1 - 1.5 * _LEFT)
+        inside, recovers = values[fall.start : fall.stop], fall.recovery(values) is not None
+        after = values[fall.stop :][: len(inside) * recovers]
+        around = np.concatenate([values[fall.reference : fall.start], after])
+        at_floor = floor in floors or (inside <= floor).mean() >= 0.5
+        if at_floor and _lost(floor, 1.5 * _LEFT, around.mean(), inside.mean()):
+            places = len(values) * np.log(len(values))
+            yield from [fall] if places * _chance_of_low_run(inside, around) < alpha else []
+
+
+def _lost(floor: float, left: float, high: Array, low: Array) -> Array:
+    return (low - floor <= left * (high - floor)) & (high - low > _DEPTH * np.abs(high))
+
+
+def _deepest(values: Array, deep: Callable[[Array, Array], Array]) -> Fall | None:
+    """The stretch furthest below the one before it, in units of white noise, among those that are `deep`."""
     count = len(values)
     sums = np.concatenate([[0], np.cumsum(values)])
-    outset = values[: max(_SHORTEST, count // 20)].mean()
     best, best_score = None, 0.0
     for width in np.unique(np.geomspace(_SHORTEST, count - _SHORTEST - 1, 4 * int(np.log(count))).round()):
         width = int(width)
@@ -62,19 +115,19 @@ def _deepest(values: Array) -> Fall | None:
         for reach in (max(width // 3, 8), 2 * width + 8):
             references = np.maximum(starts - reach, 0)
             high = (sums[starts] - sums[references]) / (starts - references)
-            drop, gain = high - low, high - outset
-            deep = (drop >= _DEPTH * np.abs(high)) | ((drop >= gain / 2) & (gain >= _DEPTH * np.abs(high)))
-            scores = np.where(deep, drop / np.sqrt(1 / width + 1 / (starts - references)), 0)
+            scores = np.where(
+                deep(high, low), (high - low) / np.sqrt(1 / width + 1 / (starts - references)), 0
+            )
             at = int(scores.argmax())
             if scores[at] > best_score:
                 best_score = scores[at]
                 best = Fall(int(references[at]), int(starts[at]), int(starts[at]) + width, high[at], low[at])
-    return best and _widened(values, best)
+    return best
 
 
-def _widened(values: Array, fall: Fall) -> Fall:
-    """The stretch that holds the most below the level halfway down."""
-    below = (fall.high + fall.low) / 2 - values
+def _widened(values: Array, fall: Fall, depth: float) -> Fall:
+    """The stretch that holds the most below the level that is this share of the way down."""
+    below = fall.high - depth * (fall.high - fall.low) - values
     middle = (fall.start + fall.stop) // 2
     start = middle - int(np.cumsum(below[fall.reference + _SHORTEST : middle + 1][::-1]).argmax())
     stop = middle + 1 + int(np.cumsum(below[middle:]).argmax())
@@ -112,7 +165,7 @@ def _chance(values: Array, fall: Fall, together: list[Fall]) -> float:
     by_size = error.tail(float(contrast @ near)) * np.log(len(values))
     places *= _SHALLOW if fall.high - fall.low < abs(fall.high) / 2 else 1
     # One group a step is far from normal noise, so the order of the values has to agree.
-    return places * max(by_size, chance_of_low_run(near[inside], around) * _SHORTEST)
+    return places * max(by_size, _chance_of_low_run(near[inside], around) * _SHORTEST)
 
 
 def _apart(falls: list[Fall]) -> list[Fall]:
@@ -130,3 +183,24 @@ def _steady(values: Array, fall: Fall) -> bool:
     inside = (time >= fall.start) & (time < fall.stop)
     line, step = (np.corrcoef(values, shape)[0, 1] for shape in (time, inside))
     return bool(line < min(step, 0))
+
+
+def _chance_of_low_run(inside: Array, around: Array) -> float:
+    """Fisher's one-sided test: the chance that so many of all the low values fall `inside`.
+
+    Low is at most the median of `inside`, or at most its ninth decile: the lesser chance is returned.
+    """
+    size, total = len(inside), len(inside) + len(around)
+    chances = []
+    for level in np.quantile(inside, [0.5, 0.9], method="higher"):
+        seen = int((inside <= level).sum())
+        low = seen + int((around <= level).sum())
+        ways = (
+            _log_choose(low, k) + _log_choose(total - low, size - k) for k in range(seen, min(low, size) + 1)
+        )
+        chances.append(sum(math.exp(each - _log_choose(total, size)) for each in ways))
+    return min(chances)
+
+
+def _log_choose(count: int, chosen: int) -> float:
+    return math.lgamma(count + 1) - math.lgamma(chosen + 1) - math.lgamma(count - chosen + 1)

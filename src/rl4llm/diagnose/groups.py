@@ -1,16 +1,18 @@
-"""What a run's groups of rewards show."""
+"""A run's groups of rewards: what they teach, their advantages' formula, and their prompts' pass rates."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from rl4llm.core.arrays import Array
-from rl4llm.diagnose.advantages import name_formula, standardised_sum
+from rl4llm.diagnose.advantages import name_formula, standardised
+from rl4llm.diagnose.noise import binned
 from rl4llm.diagnose.pass_rates import EASY, HARD, RATES, Spread
-from rl4llm.diagnose.report.results import Advantages, Groups, NotChecked, PassRates
-from rl4llm.diagnose.responses import Responses
+from rl4llm.diagnose.responses import PROMPT_CHARACTERS, Responses
+from rl4llm.diagnose.results import Advantages, Curve, Groups, NotChecked, PassRates
+from rl4llm.diagnose.table import RunLog, means_by_step
+from rl4llm.teaching import Solved, Teaching, named_for_correctness, passes, solved, teaching, without_signal
 
 ESTIMATORS = ("rloo", "grpo", "maxrl")
 LARGEST_GROUP = 512
@@ -18,35 +20,118 @@ FEWEST_GROUPS = 20
 # Pass rates move as the policy learns, so they are taken from the latest groups.
 LATEST_GROUPS = 5000
 _COMPARED_RESPONSES = 500_000
-_CORRECTNESS = re.compile("acc|correct|answer|equation|exact|pass", re.I)
+_EACH_STANDARDISED = ", where r sums the rewards each standardised within its group"
 
 
 def describe_groups(
-    responses: Responses | None, sizes: Sequence[int] | None, estimators: Sequence[str]
+    log: RunLog, sizes: Sequence[int] | None, estimators: Sequence[str]
 ) -> tuple[Groups | None, list[NotChecked]]:
-    """The groups' figures, and the reason for each that is missing."""
+    """The groups' figures, and why any is missing. Their curves and notes are added to `log`."""
+    responses = log.responses
     if responses is None or responses.usual_size < 2:
         reason = "no groups of rewards (TRL's log_completions and verl's rollout_data_dir write them)"
         if responses is not None:
             reason = "most prompts have one response, so there are no groups"
         return None, [NotChecked(name, reason) for name in ("pass-rates", "advantages")]
-    missing = []
-    rates = _pass_rates(responses, sizes, estimators)
-    if isinstance(rates, NotChecked):
-        missing.append(rates)
-    advantages = _advantages(responses)
+    advantages, masked = _advantages(responses), _masked(log, responses)
+    taught = _teaching(log, responses, advantages, masked)
+    steps = responses.steps[responses.grouped]
+    silent = without_signal(responses.padded(responses.rewards), masked)
+    shares, logged = means_by_step(steps, 1.0 * silent), log.curves.get("no_signal_share", ())
+    if len(shares) > len(logged) or masked is not None:
+        log.curves["no_signal_share"] = shares
+        log.columns.pop("no_signal_share", None)
+    rates, prompts = _pass_rates(responses, sizes, estimators), _prompts(responses, taught)
+    missing = [each for each in (rates, prompts) if isinstance(each, NotChecked)]
     if advantages is None or advantages.status == "undecided":
         missing.append(NotChecked("advantages", "every group is tied" if advantages else "none are logged"))
-    tied = responses.tied()[responses.sizes > 1]
     groups = Groups(
-        len(tied),
+        len(silent),
         responses.usual_size,
-        float(tied.mean()),
+        float(silent.mean()),
         None if isinstance(rates, NotChecked) else rates,
         advantages,
         responses.examples,
+        taught,
+        None if isinstance(prompts, NotChecked) else prompts,
     )
     return groups, missing
+
+
+def _masked(log: RunLog, responses: Responses) -> Array | None:
+    """(group, member), true where the trainer gives no gradient. A note says when that cannot be known."""
+    masks = log.configuration.get("mask_truncated_completions") if log.configuration else None
+    share = log.curves["truncated"].finite().values if "truncated" in log.curves else np.zeros(0)
+    if masks and responses.truncated is not None:
+        return responses.padded(responses.truncated) == 1
+    if masks and (share.any() or not len(share)):
+        amount = f" ({share.mean():.0%} of all)" if len(share) else ""
+        log.note(
+            f"The trainer masks truncated responses{amount}, but the completions do not say which they are. "
+            "They count here as if they taught, so the probe and `plan` can find more groups without signal. "
+            "An extra column `truncated` settles it."
+        )
+    elif log.configuration is None and len(share) and share.mean() >= 0.05:
+        log.note(
+            f"{share.mean():.0%} of responses are truncated, and the files do not say whether the trainer "
+            "masks them. They count here as if it does not. If it does, the probe and `plan` find more "
+            "groups without signal."
+        )
+    return None
+
+
+def _teaching(
+    log: RunLog, responses: Responses, advantages: Advantages | None, masked: Array | None
+) -> Teaching:
+    """With the trainer's advantages. If the files do not say, they are divided by the group's spread."""
+    parts = {name: responses.padded(part) for name, part in responses.parts.items()}
+    parts = parts or {"reward": responses.padded(responses.rewards)}
+    formula = advantages.formula if advantages else None
+    if formula:
+        scaled = "/(group" in formula or "/group" in formula
+    else:
+        option = log.configuration.get if log.configuration else {}.get
+        unscaled = (
+            option("scale_rewards") in ("none", "batch", False)
+            or option("algorithm.norm_adv_by_std_in_grpo") is False
+        )
+        scaled = not unscaled and option("algorithm.adv_estimator") in (None, "grpo")
+    found = teaching(parts, responses.weights, masked=masked, scaled=scaled)
+    main = responses.main or found.main
+    if formula and formula.endswith(_EACH_STANDARDISED):
+        parts = {name: standardised(part) for name, part in parts.items()}
+        shares = teaching(parts, responses.weights, masked=masked).rewards
+        found = replace(
+            found,
+            rewards=tuple(replace(a, share=b.share) for a, b in zip(found.rewards, shares, strict=True)),
+        )
+
+    def minor_share(groups: Array) -> float:
+        own = {name: part[groups] for name, part in parts.items()}
+        taught = teaching(
+            own, responses.weights, masked=None if masked is None else masked[groups], scaled=scaled
+        )
+        share = replace(taught, main=main).minor_share
+        return np.nan if share is None else share
+
+    if main and len(parts) > 1:
+        steps = responses.steps[responses.grouped]
+        starts = np.searchsorted(steps, (distinct := np.unique(steps))[binned(distinct, 200)[1][:-1]])
+        by_step = [minor_share(groups) for groups in np.split(np.arange(len(steps)), starts[1:])]
+        if curve := Curve(steps[starts], np.array(by_step)).finite():
+            log.curves["minor_share"] = curve
+    return replace(found, main=main)
+
+
+def _prompts(responses: Responses, taught: Teaching) -> Solved | NotChecked:
+    if responses.prompts is None or responses.prompt_of is None:
+        return NotChecked(
+            "prompts", f"the prompts hold over {PROMPT_CHARACTERS:,} characters (give fewer steps' files)"
+        )
+    passed = passes(responses.padded(responses.parts.get(taught.main or "", responses.rewards)))
+    if passed is None:
+        return NotChecked("prompts", "the rewards do not divide into passing and failing")
+    return solved(responses.prompts, passed[0], responses.prompt_of[responses.grouped])
 
 
 def _pass_rates(
@@ -88,11 +173,15 @@ def _pass_rates(
 def _passing(responses: Responses) -> tuple[str, Array, bool] | None:
     """What counts as a pass, the scores whose highest it is, and whether the reward is nothing else."""
     levels = _levels(responses.rewards)
+    named = [responses.main] if responses.main else list(filter(named_for_correctness, responses.parts))
+    for name in named if len(responses.parts) > 1 else ():
+        if len(own := _levels(responses.parts[name])) == 2:
+            return f"{own[-1]:.4g} from {name}", responses.parts[name], len(levels) == 2
+    # If correctness never differs, what does differ is no pass.
+    if named and all(len(_levels(responses.parts[name])) < 2 for name in named):
+        return None
     if len(levels) == 2:
         return f"a reward of {levels[-1]:.4g}", responses.rewards, True
-    for name, part in responses.parts.items():
-        if _CORRECTNESS.search(name) and len(own := _levels(part)) == 2:
-            return f"{own[-1]:.4g} from {name}", part, False
     if len(levels) > 2 and (responses.rewards == levels[-1]).sum() >= max(len(responses.rewards) / 50, 10):
         return f"the highest reward, {levels[-1]:.4g}", responses.rewards, False
     return None
@@ -113,9 +202,8 @@ def _advantages(responses: Responses) -> Advantages | None:
     )
     found = name_formula(rewards, logged, batches)
     if found.status == "differs" and responses.parts:
-        parts = np.stack([responses.of_usual_size(part)[latest] for part in responses.parts.values()], -1)
-        apart = name_formula(standardised_sum(parts), logged, batches)
+        parts = [standardised(responses.of_usual_size(part)[latest]) for part in responses.parts.values()]
+        apart = name_formula(np.nansum(parts, 0), logged, batches)
         if apart.status == "matches":
-            formula = f"{apart.formula}, where r sums the rewards each standardised within its group"
-            return replace(apart, formula=formula, estimator=None)
+            return replace(apart, formula=f"{apart.formula}{_EACH_STANDARDISED}", estimator=None)
     return found

@@ -61,6 +61,12 @@ def binned(values: Array, most: int = BINS) -> tuple[Array, Array]:
     return np.add.reduceat(values, edges[:-1]) / np.diff(edges), edges
 
 
+def windowed(values: Array, width: int) -> Array:
+    """The mean of each `width` values in a row."""
+    sums = np.concatenate([[0], np.cumsum(values)])
+    return (sums[width:] - sums[:-width]) / width
+
+
 def trend_basis(count: int) -> Array:
     """Shapes that count as trend, (count, shape). A longer curve affords more: bends, and a fast start."""
     time = np.linspace(0, 1, count)

@@ -15,7 +15,7 @@ from scipy.special import betainc, betaln, binom, chdtrc, chdtri
 
 from rl4llm import custom_task, estimator, moments
 from rl4llm.core.arrays import Array
-from rl4llm.diagnose.report.results import Estimate, Forecast, Weighting
+from rl4llm.diagnose.results import Estimate, Forecast, Weighting
 
 # Denser towards 0 and 1, where ties come from.
 RATES = np.sin(np.linspace(0, np.pi / 2, 101)) ** 2

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 import re
 import shutil
@@ -14,16 +13,19 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
-from rl4llm.diagnose.keys import EVALUATION
-from rl4llm.diagnose.readers import Reader, head_of, readers
-from rl4llm.diagnose.table import RunLog
+import numpy as np
+
+from rl4llm.core.arrays import Array
+from rl4llm.diagnose.columns import EVALUATION, Names, held_out
+from rl4llm.diagnose.readers import Known, Reader, head_of, readers
+from rl4llm.diagnose.table import NoFiguresError, RunLog
 from rl4llm.errors import TooLargeError, UsageError
 from rl4llm.plumbing.progress import working
 
 STANDARD_INPUT = "-"
 _DEEPEST = 5
 _MOST_FILES = 500_000
-# In a folder these are weights, tokenizers and code.
+# In a folder these are weights, tokenizers, code, settings, summaries and what rl4llm itself wrote.
 _PASSED_OVER = (
     *(
         ".safetensors",
@@ -39,9 +41,12 @@ _PASSED_OVER = (
         ".wandb",
     ),
     *(".png", ".svg", ".pdf", ".html", ".md", ".py", ".sh", ".yaml", ".jinja"),
-    *("tokenizer.json", "vocab.json", "merges.txt", "diagnose.json"),
+    *("tokenizer.json", "vocab.json", "merges.txt", "config.json", "index.json", "requirements.txt"),
+    *("wandb-summary.json", "wandb-metadata.json", "debug.log", "debug-internal.log", "debug-core.log"),
+    *("diagnose.json", "diagnose.csv", "wasted-prompts.jsonl"),
 )
-_VALIDATION = re.compile(r"(?<![a-z])(val|valid|validation|eval|evaluation)(?![a-z])", re.I)
+# A run that is resumed keeps the id at the end.
+_WANDB_RUN = re.compile(r"(?:offline-)?run-\d{8}_\d{6}-(.+)")
 
 
 @dataclass(frozen=True)
@@ -60,38 +65,55 @@ class _Piece:
     log: RunLog
 
 
-def read_runs(given: str | os.PathLike[str]) -> list[Read]:
-    """The run at a path. Only a CSV with columns of several runs gives more than one."""
+def read_runs(given: str | os.PathLike[str], names: Names) -> list[Read]:
+    """The run at a path, or the runs of a table that holds several or of a `wandb` folder."""
     name = "standard input" if os.fspath(given) == STANDARD_INPUT else os.fspath(given)
-    problems: list[str] = []
+    problems: list[UsageError] = []
     try:
         with _on_disk(os.fspath(given)) as path:
-            pieces = list(_pieces(path, problems))
+            pieces = list(_pieces(path, names, problems))
     except OSError as error:
         raise UsageError(f"cannot read {name}: {error.strerror}") from error
-    labelled: dict[str, list[_Piece]] = defaultdict(list)
-    for piece in pieces:
-        if piece.log:
-            labelled[piece.log.label].append(piece)
-    if not labelled:
-        raise _nothing_read(name, problems + [note for piece in pieces for note in piece.log.notes])
-    if len(labelled.keys() - {""}) < 2:
-        labelled = {"": [piece for piece in pieces if piece.log]}
+    found = [piece for piece in pieces if piece.log]
+    # Beside a log with steps, loose lines with the word "reward" in them are no part of the run.
+    found = [piece for piece in found if "step" in piece.log.columns or not piece.log.columns] or found
+    faults = [error for error in problems if not isinstance(error, NoFiguresError)]
+    if not found:
+        if faults and not path.is_dir():
+            raise faults[0]
+        notes = [note for piece in pieces for note in piece.log.notes]
+        raise _nothing_read(name, [*map(str, faults), *notes, *map(str, problems)])
+    labelled = _by_run(found)
     runs = [_joined(f"{name}: {label}" if label else name, own, path) for label, own in labelled.items()]
     for run in runs:
-        run.log.notes += [f"Left out: {problem}." for problem in dict.fromkeys(problems)]
+        run.log.notes += [f"Left out: {problem}." for problem in dict.fromkeys(map(str, faults))]
         for empty in (piece.log for piece in pieces if not piece.log):
             run.log.configuration = run.log.configuration or empty.configuration
-            run.log.notes += [note for note in empty.notes if "is cut off" in note]
+            run.log.notes += [note for note in empty.notes if "is cut off" in note or "wrote over" in note]
     return runs
+
+
+def _by_run(pieces: list[_Piece]) -> dict[str, list[_Piece]]:
+    """Files that name no run go with the last whose rewards are theirs."""
+    labelled: dict[str, list[_Piece]] = defaultdict(list)
+    for piece in pieces:
+        folders = (_WANDB_RUN.fullmatch(folder) for folder in piece.folder.parts)
+        labelled[piece.log.label or next((run[1] for run in folders if run), "")].append(piece)
+    if len(labelled.keys() - {""}) < 2:
+        return {"": pieces}
+    for piece in labelled.pop("", []):
+        same = (
+            label for label, own in reversed(labelled.items()) if any(_agree(p.log, piece.log) for p in own)
+        )
+        labelled[next(same, "")].append(piece)
+    return labelled
 
 
 def _nothing_read(name: str, causes: list[str]) -> UsageError:
     formats = "; ".join(reader.description for reader in readers())
     if causes:
-        return UsageError(
-            f"{name} holds no run that can be read: {causes[0].rstrip('.')}. Formats read: {formats}"
-        )
+        listed = "" if "--column" in causes[0] else f". Formats read: {formats}"
+        return UsageError(f"{name} holds no run that can be read: {causes[0].rstrip('.')}{listed}")
     return UsageError(
         f"{name} holds no run with a finished step. Give one of these, or its folder: {formats}"
     )
@@ -119,17 +141,18 @@ def _on_disk(given: str) -> Iterator[Path]:
         yield saved
 
 
-def _pieces(path: Path, problems: list[str]) -> Iterator[_Piece]:
+def _pieces(path: Path, names: Names, problems: list[UsageError]) -> Iterator[_Piece]:
     sorted_out: dict[tuple[Reader, Path], list[Path]] = defaultdict(list)
     for file in _files(path) if path.is_dir() else [path]:
         try:
-            head = head_of(file)
+            head = head_of(file, names)
         except OSError as error:
-            problems.append(f"cannot read {file.name}: {error.strerror}")
+            problems.append(UsageError(f"cannot read {file.name}: {error.strerror}"))
             continue
         if reader := next((reader for reader in readers() if reader.recognises(head)), None):
             sorted_out[reader, file.parent].append(file)
     sizes = {file: file.stat().st_size for files in sorted_out.values() for file in files}
+    known = Known(names)
     with working(f"reading {path.name}", sum(sizes.values())) as advance:
 
         def counted(files: list[Path]) -> Iterator[Path]:
@@ -137,13 +160,19 @@ def _pieces(path: Path, problems: list[str]) -> Iterator[_Piece]:
                 yield file
                 advance(sizes[file])
 
-        for (reader, folder), files in sorted_out.items():
+        for (reader, folder), files in sorted(sorted_out.items(), key=lambda item: item[0][0].late):
             try:
-                yield from [_Piece(reader, folder, log) for log in reader.read(counted(files))]
-            except UsageError as error:
-                if not path.is_dir():
-                    raise
-                problems.append(str(error))
+                for log in reader.read(counted(files), known):
+                    known.evaluated.update(_evaluated(log))
+                    yield _Piece(reader, folder, log)
+            except* UsageError as errors:
+                problems += [error for error in errors.exceptions if isinstance(error, UsageError)]
+
+
+def _evaluated(log: RunLog) -> list[int]:
+    """The steps of TRL's own evaluations. One that a callback logs writes no completions."""
+    own = (name for name, column in log.columns.items() if re.match(r"(train/)?eval[_/]reward", column))
+    return [step for name in own for step in log.curves[name].steps.tolist()]
 
 
 def _files(root: Path) -> list[Path]:
@@ -188,12 +217,16 @@ def _joined(name: str, pieces: list[_Piece], root: Path) -> Read:
                 run.note(f"Left out: {_place(own[-1], root)}, whose rewards are another run's.")
                 continue
             formats.append(reader.name)
-            for figure, values in log.figures.items():
-                if not from_responses or not run.figures.get(figure):
-                    run.figures[figure] = values | run.figures.get(figure, {})
-            run.responses = run.responses or log.responses
-            run.configuration = run.configuration or log.configuration
-            run.notes += [note for note in log.notes if note not in run.notes]
+            if from_responses:
+                log.curves = {
+                    figure: curve for figure, curve in log.curves.items() if figure not in run.curves
+                }
+                log.columns = {
+                    figure: key
+                    for figure, key in log.columns.items()
+                    if figure in log.curves or figure == "step"
+                }
+            run.take_in(log, prefer=False)
     return Read(name, tuple(dict.fromkeys(formats)), run)
 
 
@@ -201,13 +234,17 @@ def _set_validation_apart(pieces: list[_Piece]) -> None:
     """verl dumps its validation responses in the same form as its rollouts, into a folder of their own."""
     dumps = [piece for piece in pieces if piece.log.responses is not None]
     for piece in dumps:
-        if len(dumps) > 1 and _VALIDATION.search(piece.folder.name):
-            piece.log = RunLog(figures={EVALUATION + piece.folder.name: piece.log.figures["reward"]})
+        if len(dumps) > 1 and held_out(piece.folder.name):
+            piece.log = RunLog(curves={EVALUATION + piece.folder.name: piece.log.curves["reward"]})
 
 
 def _resumed(pieces: list[_Piece], root: Path) -> RunLog:
-    """One log, in which a stretch that takes another path replaces the steps from its start on."""
-    first, *rest = sorted(pieces, key=lambda piece: piece.log.first_step)
+    """One log, in which a stretch that takes another path replaces the steps from its start on.
+
+    Stretches are in the order written if their files say when that was, and otherwise in order of step.
+    """
+    timed = all(piece.log.started for piece in pieces)
+    first, *rest = sorted(pieces, key=lambda piece: (timed and piece.log.started) or piece.log.first_step)
     run = first.log
     for piece in rest:
         log = piece.log
@@ -218,24 +255,27 @@ def _resumed(pieces: list[_Piece], root: Path) -> RunLog:
                     f"Left out: {_place(first, root)}, since a later run starts over. Give each its own path."
                 )
                 run, first = RunLog(notes=[*(n for n in run.notes if "starts over" in n), again]), piece
-            run.figures = {
-                name: {step: value for step, value in values.items() if step < start}
-                for name, values in run.figures.items()
-            }
-        for name, values in log.figures.items():
-            run.figures.setdefault(name, {}).update(values)
-        run.responses = log.responses or run.responses
-        run.configuration = log.configuration or run.configuration
-        run.notes += log.notes
+            run.curves = {name: curve.where(curve.steps < start) for name, curve in run.curves.items()}
+        run.take_in(log, prefer=True)
     return run
 
 
+def _differing(one: RunLog, other: RunLog) -> Array:
+    """For each step at which both have a reward, whether the two differ by more than a console's rounding."""
+    if "reward" not in one.curves or "reward" not in other.curves:
+        return np.zeros(0, bool)
+    first, second = one.curves["reward"], other.curves["reward"]
+    _, here, there = np.intersect1d(first.steps, second.steps, return_indices=True)
+    return ~np.isclose(first.values[here], second.values[there], 1e-3, 1e-3, equal_nan=True)
+
+
 def _disagree(one: RunLog, other: RunLog) -> bool:
-    """Whether a quarter of the steps that both hold differ in reward, by more than a console's rounding."""
-    first, second = one.figures.get("reward", {}), other.figures.get("reward", {})
-    shared = first.keys() & second.keys()
-    differing = sum(not math.isclose(first[s], second[s], rel_tol=1e-3, abs_tol=1e-3) for s in shared)
-    return differing > len(shared) / 4
+    differing = _differing(one, other)
+    return bool(differing.sum() > len(differing) / 4)
+
+
+def _agree(one: RunLog, other: RunLog) -> bool:
+    return bool(len(_differing(one, other))) and not _disagree(one, other)
 
 
 def _place(piece: _Piece, root: Path) -> str:

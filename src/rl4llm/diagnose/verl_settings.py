@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from rl4llm.diagnose.report.results import Configuration
+from rl4llm.diagnose.results import Configuration
 
 _COMMAND = re.compile(r"python[\d.]*\s.*?(?:verl\.trainer|recipe)[\w./]*[./]main_\w+(?:\.py)?\s(.*)", re.S)
 _PRINTED = "{'actor_rollout_ref': {"
@@ -38,8 +38,8 @@ class VerlSettings:
 
     def configuration(self) -> Configuration | None:
         """The command says what the user chose. The printed whole is for a log without one."""
-        settings = self._from_command() or self._from_printed()
-        return Configuration("verl", settings) if settings else None
+        chosen, whole = self._from_command(), self._from_printed()
+        return Configuration("verl", chosen or whole, whole) if chosen or whole else None
 
     def _from_command(self) -> dict[str, Any]:
         """Of an option that is set twice, the last value counts."""

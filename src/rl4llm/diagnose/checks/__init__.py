@@ -1,33 +1,47 @@
-"""The findings. A check takes a run's curves and yields findings, or raises `CannotCheckError`."""
+"""The findings. Each is a function under `@check`, in any module here, and is found without being listed."""
 
-from rl4llm.diagnose.checks import policy, rewards, updates
-from rl4llm.diagnose.checks.base import CannotCheckError, Check, Curves
-from rl4llm.diagnose.report.results import Finding, NotChecked
+import importlib
+import pkgutil
 
-CHECKS: dict[str, Check] = {
-    "collapse": rewards.collapse,
-    "constant-reward": rewards.constant_reward,
-    "no-signal": rewards.no_signal,
-    "length-growth": policy.length_growth,
-    "truncation": policy.truncation,
-    "entropy-collapse": policy.entropy_collapse,
-    "kl-growth": policy.kl_growth,
-    "gradient-spike": updates.gradient_spike,
-    "evaluation-falls": rewards.evaluation_falls,
-    "non-finite": updates.non_finite,
-}
+import numpy as np
+
+from rl4llm.diagnose.checks.base import CHECKS, CannotCheckError, Check, Found, Logged
+from rl4llm.diagnose.noise import binned
+from rl4llm.diagnose.results import Finding, NotChecked
+
+_PLOTTED = 60
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")
 
 
-def run_checks(curves: Curves) -> tuple[list[Finding], list[str], list[NotChecked]]:
-    """The findings, the checks that found nothing, and those that these curves cannot answer."""
+def run_checks(logged: Logged) -> tuple[list[Finding], list[str], list[NotChecked]]:
+    """The findings, the checks that found nothing, and those that could not have seen their fault."""
     findings, checked, not_checked = [], [], []
-    for name, check in CHECKS.items():
+    for check in sorted(CHECKS.values(), key=lambda each: each.order):
+        found = []
         try:
-            found = [Finding(name, int(each.first), int(each.last), *each[2:]) for each in check(curves)]
+            for each in check.find(logged):
+                found.append(each)
         except CannotCheckError as reason:
-            not_checked.append(NotChecked(name, str(reason)))
-            continue
-        findings += found
+            if not found:
+                not_checked.append(NotChecked(check.id, str(reason)))
+                continue
+        findings += [_finding(check, each, logged) for each in found]
         if not found:
-            checked.append(name)
+            checked.append(check.id)
     return findings, checked, not_checked
+
+
+def _finding(check: Check, found: Found, logged: Logged) -> Finding:
+    curve = logged.curves[found.figure].finite()
+    plot: dict[str, list[float]] = {"steps": [], "values": []}
+    if len(curve):
+        means, edges = binned(curve.values, _PLOTTED)
+        values = np.maximum.reduceat(curve.values, edges[:-1]) if check.peaks else means
+        plot = {"steps": curve.steps[edges[:-1]].tolist(), "values": values.tolist()}
+    advice = (found.advice or check.advice).replace("STEP", str(found.first))
+    causes = found.causes or check.causes
+    return Finding(
+        check.id, int(found.first), int(found.last), found.figure, found.evidence, advice, causes, plot
+    )

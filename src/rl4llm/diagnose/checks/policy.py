@@ -1,127 +1,263 @@
 """Findings about what the policy writes: its length, its entropy and its distance from the reference."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from rl4llm.core.arrays import Array
-from rl4llm.diagnose.checks.base import Curves, Found, high_stretch, need, windowed
-from rl4llm.diagnose.trend import change, ramp
-from rl4llm.report.terminal import figure
+from rl4llm.diagnose import shifts
+from rl4llm.diagnose.checks.base import (
+    CannotCheckError,
+    Found,
+    Logged,
+    check,
+    high_stretch,
+    planted,
+    too_noisy,
+)
+from rl4llm.diagnose.noise import windowed
+from rl4llm.report.document import figure
 
-_FEWEST = 10
-_LONGER = 1.5
 _TRUNCATED = 0.2
-_ENTROPY_LEFT = 0.25
 # Nats a token: a KL that matters if it grew suddenly, and one that matters however it grew.
 _NOTABLE_KL, _LARGE_KL = 0.1, 0.5
 
 
-def length_growth(curves: Curves) -> Iterator[Found]:
-    name, unit = (
-        ("characters",) * 2 if "characters" in curves and "length" not in curves else ("length", "tokens")
-    )
-    length = need(curves, name, "the responses' length", _FEWEST)
-    # Length often falls at first, and may come back down at the end.
-    smooth = windowed(length.values, width := max(3, len(length) // 10))
-    top = int(np.argmax(smooth - np.minimum.accumulate(smooth)))
-    for part in (length, length.where(slice(int(smooth[: top + 1].argmin()), top + width))):
-        if len(part) < _FEWEST:
-            continue
-        grown = ramp(part.values)
-        if grown.after >= _LONGER * grown.before and _clearly_rises(part.values):
-            before = part.values[: max(grown.first + 1, 3)][-width:].mean()
-            after = part.values[min(grown.last, len(part) - 3) :][:width].mean()
-            yield Found(
-                part.steps[grown.first],
-                part.steps[grown.last],
-                name,
-                f"Responses grow from {before:,.0f} to {after:,.0f} {unit}.",
-                "Read the longest. Longer reasoning that raises evaluation is fine. If they repeat "
-                "themselves, use a loss that does not divide by a response's own length (Dr. GRPO, DAPO) or "
-                "a length penalty.",
-            )
-            return
-
-
-def truncation(curves: Curves) -> Iterator[Found]:
-    share = need(curves, "truncated", "the share of truncated responses", 3)
-    width = min(max(10, len(share) // 20), len(share))
-    flagged = windowed(share.values, width) >= _TRUNCATED
-    # With a few responses a step, some window is high by chance.
-    noise = np.diff(share.values).std() / np.sqrt(2 * width)
-    if (windowed(share.values, width) - 3 * noise >= _TRUNCATED).any() or share.values.mean() >= _TRUNCATED:
-        stretch = high_stretch(share.values, flagged | (flagged.sum() == 0), _TRUNCATED / 2)
-        inside = share.where(stretch)
-        usual = np.median(windowed(inside.values, min(width, len(inside))))
-        evidence = f"{usual:.0%} of responses hit the length limit"
-        if stretch.start >= 3:
-            evidence += f", against {share.values[: stretch.start].mean():.0%} before"
-        yield Found(
-            inside.steps[0],
-            inside.steps[-1],
-            "truncated",
-            f"{evidence}.",
-            "Check that the policy emits the end token and that generation stops on it. Then raise the "
-            "limit, or mask or penalise truncated responses.",
+def _moves(
+    logged: Logged, name: str, factor: float, say: Callable[[float, float], str], offset: float = 0.0
+) -> Iterator[Found]:
+    """A shift by `factor`. With none, one by its square must show when it is planted in the same curve."""
+    curve = logged.need(name, shifts.FEWEST)
+    if np.median(curve.values) <= 0:
+        raise CannotCheckError(
+            f"{name} is mostly zero or negative, so it is not what its name says (see --column)"
         )
-
-
-def entropy_collapse(curves: Curves) -> Iterator[Found]:
-    entropy = need(curves, "entropy", "entropy", _FEWEST)
-    width = max(3, len(entropy) // 20)
-    smooth = windowed(entropy.values, width)
-    top = int(smooth.argmax())
-    high, low = smooth[top], smooth[-1]
-    # A steep start is averaged away in a window.
-    if top == 0 and (np.diff(entropy.values[:4]) < 0).all():
-        high = entropy.values[0]
-    falling = entropy.where(slice(top, None))
-    if not 0 <= low < _ENTROPY_LEFT * high:
+    if moved := shifts.shift(curve.values, factor, offset):
+        back = " That is later undone." if moved.returns else ""
+        yield Found(
+            curve.steps[moved.first], curve.steps[moved.last], name, say(moved.before, moved.after) + back
+        )
         return
-    logs = -np.log(np.maximum(entropy.values, high / 1000))
-    if _clearly_rises(logs) or (len(falling) >= _FEWEST and _clearly_rises(logs[top:])):
-        first = top + int(np.flatnonzero(smooth[top:] >= 0.9 * smooth[top])[-1])
-        last = top + int(np.argmax(smooth[top:] <= low + 0.03 * (high - low))) + width // 2
-        yield Found(
-            entropy.steps[first if high == smooth[top] else 0],
-            entropy.steps[max(first, last)],
-            "entropy",
-            f"Entropy falls from {figure(high, digits=2)} to {figure(low, digits=2)} nats a token.",
-            "If the reward has stalled, the policy has stopped exploring: try a higher upper clip, an "
-            "entropy bonus, a KL term or a lower learning rate. If the prompts are solved, it is expected.",
+    logged.need_to_the_end(name)
+    large = max(factor**2, 3) if factor > 1 else factor**2
+    if not shifts.shift(planted(curve.values, large, -offset), factor, offset):
+        raise too_noisy(name, f"a change by a factor of {max(large, 1 / large):.0f}")
+    last, before = curve.values[-2:] + offset, curve.values[-12:-2] + offset
+    sudden = last[-1] > large * before.max() if factor > 1 else last[-1] < large * before.min()
+    if sudden:
+        raise CannotCheckError(
+            f"{name} jumps to {figure(curve.values[-1])} at the very end, too late to tell from a stray step "
+            "(run longer)"
         )
 
 
-def kl_growth(curves: Curves) -> Iterator[Found]:
-    """KL grows in every run, and its single steps are wild: so medians, and more than steady growth."""
-    kl = need(curves, "kl", "the KL to the reference", _FEWEST)
-    blocks = np.array_split(kl.values, min(len(kl) // 3, 20))
+def _length(logged: Logged) -> tuple[str, str]:
+    """The curve of lengths and its unit. Dumps of responses hold only their text."""
+    in_characters = "characters" in logged.curves and "length" not in logged.curves
+    return ("characters", "characters") if in_characters else ("length", "tokens")
+
+
+@check(
+    "length-collapse",
+    40,
+    causes=(
+        "a reward that a short or empty response can earn, such as one for format alone",
+        "a length penalty, or masked truncated responses, outweighing what reasoning earns",
+        "the policy has stopped reasoning and guesses",
+    ),
+    advice="Read responses from before and after step STEP, and score an empty one with each reward. Check "
+    "accuracy on held-out prompts, since the reward may still rise. Then weaken the length or format reward, "
+    "or pay it only for right answers, and resume from before that step.",
+)
+def length_collapse(logged: Logged) -> Iterator[Found]:
+    """The responses clearly shrink to 40% of their earlier length or less, whatever the reward does."""
+    name, unit = _length(logged)
+    return _moves(logged, name, 0.4, lambda a, b: f"Responses shrink from {a:,.0f} to {b:,.0f} {unit}.")
+
+
+@check(
+    "length-growth",
+    41,
+    causes=(
+        "longer reasoning, which is fine if evaluation rises too",
+        "a loss that divides by each response's length, and so punishes long wrong answers less",
+        "repetition",
+    ),
+    advice="Read the longest responses. If they repeat themselves, set loss_type=dapo (TRL) or "
+    "loss_agg_mode=token-mean (verl), or add a length penalty. `rl4llm compare grpo dr-grpo --task eos` "
+    "shows each loss's pull on length.",
+)
+def length_growth(logged: Logged) -> Iterator[Found]:
+    """The responses clearly grow to 1.5 times their earlier length or more."""
+    name, unit = _length(logged)
+    return _moves(logged, name, 1.5, lambda a, b: f"Responses grow from {a:,.0f} to {b:,.0f} {unit}.")
+
+
+@check(
+    "truncation",
+    42,
+    causes=(
+        "a limit that is too short for the task",
+        "generation does not stop on the token that ends the model's turn",
+        "repetition",
+    ),
+    advice="Check that the policy emits the end token and that generation stops on it. Then raise "
+    "max_completion_length (TRL) or data.max_response_length (verl), or mask or penalise truncated "
+    "responses.",
+)
+def truncation(logged: Logged) -> Iterator[Found]:
+    """20% of responses or more hit the length limit, over the run or clearly over a stretch.
+
+    In a run of one or two steps it takes half of them.
+    """
+    share = logged.need("truncated", 1)
+    width = min(max(10, len(share) // 20), len(share))
+    means = windowed(share.values, width)
+    # With a few responses a step, some window is high by chance.
+    noise = np.diff(share.values).std() / np.sqrt(2 * width) if len(share) > 1 else 0
+    if len(share) < 3 and share.values.mean() < 0.5:
+        raise CannotCheckError(f"needs 3 logged steps; so far {share.values.mean():.0%} are truncated")
+    if not (means - 3 * noise >= _TRUNCATED).any() and share.values.mean() < _TRUNCATED:
+        if (burst := _burst(share.values)) is None:
+            if means.max() >= 1.5 * _TRUNCATED:
+                raise CannotCheckError(
+                    f"{means.max():.0%} are truncated over {width} steps, which may be chance (log more "
+                    "responses a step)"
+                )
+            logged.need_to_the_end("truncated")
+            return
+        width, means = 3, burst
+    flagged = means >= _TRUNCATED
+    stretch = high_stretch(share.values, flagged | (flagged.sum() == 0), _TRUNCATED / 2)
+    inside = share.where(stretch)
+    usual = np.median(windowed(inside.values, min(width, len(inside))))
+    before = f", against {share.values[: stretch.start].mean():.0%} before" if stretch.start >= 3 else ""
+    yield Found(
+        inside.steps[0],
+        inside.steps[-1],
+        "truncated",
+        f"{usual:.0%} of responses hit the length limit{before}.",
+    )
+
+
+def _burst(shares: Array) -> Array | None:
+    """The least of each three steps in a row, if some is high. A longer window would hide that."""
+    least = np.minimum.reduce([shares[:-2], shares[1:-1], shares[2:]])
+    high = shares >= 2 * _TRUNCATED
+    # With one group a step, single steps are often high.
+    often = (high[1:] & ~high[:-1]).sum() > 2
+    return least if least.max() >= 2 * _TRUNCATED and not often else None
+
+
+@check(
+    "entropy-collapse",
+    50,
+    causes=(
+        "a learning rate that is too high",
+        "a tight upper clip",
+        "prompts that are solved, where it is expected",
+    ),
+    advice="If the reward has stalled, the policy has stopped exploring: raise the upper clip "
+    "(epsilon_high=0.28 in TRL, clip_ratio_high=0.28 in verl), add an entropy bonus or a KL term, or lower "
+    "the learning rate.",
+)
+def entropy_collapse(logged: Logged) -> Iterator[Found]:
+    """The entropy clearly falls to a quarter of its earlier level or less."""
+    return _moves(logged, "entropy", 0.25, lambda a, b: f"Entropy falls from {_nats(a, b)}.")
+
+
+@check(
+    "entropy-growth",
+    51,
+    causes=(
+        "an entropy bonus that outweighs the reward, above all where most groups tie",
+        "a learning rate that is too high, or stale or mismatched samples",
+        "mostly negative advantages, which spread probability over all other tokens",
+    ),
+    advice="Read responses from after step STEP for gibberish or mixed languages. Resume from before it "
+    "with the entropy bonus at 0 (entropy_coef in TRL, entropy_coeff in verl), a lower learning rate or a KL "
+    "term.",
+)
+def entropy_growth(logged: Logged) -> Iterator[Found]:
+    """The entropy clearly rises to twice its earlier level and 0.25 nats a token more."""
+    return _moves(logged, "entropy", 2.0, lambda a, b: f"Entropy rises from {_nats(a, b)}.", 0.25)
+
+
+def _nats(before: float, after: float) -> str:
+    return f"{figure(before, digits=2)} to {figure(after, digits=2)} nats a token"
+
+
+@check(
+    "kl-growth",
+    60,
+    causes=(
+        "one large update, from a high learning rate or too little warm-up",
+        "a KL weight that is too small to hold the policy",
+        "the policy has found a trick on the reward",
+    ),
+    advice="Read responses from after step STEP for gibberish or a trick. Lower the learning rate, or raise "
+    "beta (TRL) or kl_loss_coef (verl); `rl4llm audit` says which KL the loss really penalises.",
+)
+def kl_growth(logged: Logged) -> Iterator[Found]:
+    """The KL jumps tenfold to over 0.1 nats a token and stays there.
+
+    Or its running median passes 0.1 at five times its usual level, or 0.5 at three times its first. The KL
+    grows in every run, and its single steps are wild, so neither steady growth nor a spike counts.
+    """
+    kl = logged.need("kl", 6)
+    if not kl.values.any():
+        raise CannotCheckError(
+            "the KL is 0 on every step, as it is with no reference model (give the KL term a weight)"
+        )
+    if jump := _jump(kl.values):
+        first, last, before, after = jump
+        evidence = f"The KL to the reference jumps from {_nats(before, after)}, and stays there."
+    elif growth := _growth(kl.values):
+        first, last, before, after = growth
+        evidence = f"The KL to the reference grows from {_nats(before, after)}."
+    else:
+        if (start := np.median(kl.values[:3])) >= _NOTABLE_KL:
+            raise CannotCheckError(
+                f"the KL is already {figure(start, digits=2)} in the first logged steps, so a jump before "
+                "them would not show (give the log from the run's start)"
+            )
+        logged.need_to_the_end("kl")
+        return
+    yield Found(kl.steps[first], kl.steps[last], "kl", evidence)
+
+
+def _jump(kl: Array) -> tuple[int, int, float, float] | None:
+    """A lasting rise that is quick beside the calm before it: its two positions and two levels."""
+    above = np.where(kl >= _NOTABLE_KL, 1, -1)
+    crossed = int(np.cumsum(np.append(0, above)).argmin())
+    if not 0 < crossed <= len(kl) - 3:
+        return None
+    level = float(np.median(kl[crossed:][: max(5, len(kl) // 10)]))
+    calm = np.flatnonzero(kl[:crossed] <= level / 10)
+    if level < _NOTABLE_KL or not len(calm):
+        return None
+    first = int(calm[-1]) + 1
+    before = float(np.median(kl[:first][-max(5, len(kl) // 10) :]))
+    quick = crossed - first <= min(first, max(3, len(kl) // 8))
+    # From a KL of zero, any steep start is tenfold.
+    abrupt = first >= 3 or kl[first] >= 0.6 * level
+    return (first, len(kl) - 1, before, level) if quick and abrupt and before <= level / 10 else None
+
+
+def _growth(kl: Array) -> tuple[int, int, float, float] | None:
+    blocks = np.array_split(kl, min(len(kl) // 3, 20))
     medians = np.array([np.median(block) for block in blocks])
     top = int(medians.argmax())
     if top == 0 or medians[top] < _NOTABLE_KL:
-        return
+        return None
     # The median of steady growth is half of its end.
     usual = np.median(medians[:top])
     sudden = medians[top] >= 5 * usual and top >= 3
     if not sudden and not (medians[top] >= _LARGE_KL and medians[top] >= 3 * medians[0]):
-        return
+        return None
     edges = np.cumsum([0, *map(len, blocks)])
     before = usual if sudden else medians[0]
     low = medians <= before + 0.05 * (medians[top] - before)
     first = edges[np.flatnonzero(low[:top])[-1] + 1] - 1
     last = edges[top + int(np.argmax(np.append(low[top:], True)))] - 1
-    yield Found(
-        kl.steps[first],
-        kl.steps[last],
-        "kl",
-        f"The KL to the reference grows from {figure(before, digits=2)} to {figure(medians[top], digits=2)} "
-        "nats a token.",
-        "Read a few responses for gibberish or a trick on the reward. Raise β or lower the learning rate; "
-        "`rl4llm audit` says which KL the loss really penalises.",
-    )
-
-
-def _clearly_rises(values: Array) -> bool:
-    moved = change(values)
-    return moved.error.tail(moved.size) < 0.01
+    return first, last, before, medians[top]

@@ -1,4 +1,4 @@
-"""Findings about the reward, in training and in evaluation."""
+"""Findings about the training reward and its components."""
 
 from collections.abc import Iterator
 
@@ -6,132 +6,241 @@ import numpy as np
 
 from rl4llm.core.arrays import Array
 from rl4llm.diagnose import falls
-from rl4llm.diagnose.checks.base import CannotCheckError, Curves, Found, high_stretch, named, need, windowed
-from rl4llm.diagnose.keys import EVALUATION, PART, PART_STD
-from rl4llm.diagnose.rank_tests import chance_of_decline
-from rl4llm.diagnose.report.results import Curve
-from rl4llm.report.terminal import figure
+from rl4llm.diagnose.checks.base import (
+    CannotCheckError,
+    Found,
+    Logged,
+    check,
+    high_stretch,
+    planted,
+    too_noisy,
+)
+from rl4llm.diagnose.columns import PART, PART_STD
+from rl4llm.diagnose.noise import windowed
+from rl4llm.diagnose.results import Curve
+from rl4llm.diagnose.trend import change, ramp
+from rl4llm.report.document import figure
+from rl4llm.teaching import named_for_correctness
 
 _TIED_SHARE = 0.7
-_FEWEST_EVALUATIONS = 5
+_ALPHA = 0.01
+# A fall that noise would make this often is neither found nor ruled out.
+_DOUBTFUL = 0.5
+_FEWEST_UNTIED_GROUPS = 20
 
 
-def collapse(curves: Curves) -> Iterator[Found]:
-    reward = need(curves, "reward", "the reward", falls.FEWEST)
-    for fall in falls.collapses(reward.values):
-        evidence = f"The reward falls from {figure(fall.high)} to {figure(fall.low)}"
-        after = reward.values[fall.stop : 2 * fall.stop - fall.start]
-        last = fall.stop - 1
-        if len(after) >= 3 and after.mean() > (fall.high + fall.low) / 2:
-            evidence += f", and recovers to {figure(after.mean())} after step {reward.steps[last]}."
-        else:
-            evidence += ", and does not recover."
-            last = len(reward) - 1
-        yield Found(
-            reward.steps[fall.start],
-            reward.steps[last],
-            "reward",
-            evidence,
-            f"Read responses from just before and after step {reward.steps[fall.start]}. If the data and the "
-            "reward code did not change there, resume from before it with a lower learning rate or a KL "
-            "term.",
-        )
+def _subject(name: str) -> str:
+    return "The reward" if name == "reward" else f"The reward {name.removeprefix(PART)}"
 
 
-def constant_reward(curves: Curves) -> Iterator[Found]:
-    parts = named(curves, PART)
-    rewards = {
-        name: curve for name, curve in (parts | named(curves, "reward")).items() if name in {*parts, "reward"}
+@check(
+    "collapse",
+    10,
+    causes=(
+        "one large update, which the gradient's norm or the KL would show at the same step",
+        "the policy gave up one reward for another, or its answers no longer parse",
+        "the data, the reward code or a service that it calls changed",
+    ),
+    advice="Read responses from just before and after step STEP. If the data and the reward code did not "
+    "change there, resume from before it with a lower learning rate or a KL term (beta in TRL, use_kl_loss "
+    "in verl).",
+)
+def collapse(logged: Logged) -> Iterator[Found]:
+    """For four or more steps the reward or a component loses 30% of its level, or half of a large gain.
+
+    The fall must be beyond what the curve's own noise would do anywhere in the run, and far beyond if it
+    keeps half. It may recover. A steady fall of the total is a verdict and not a collapse; a component that
+    steadily loses half is one.
+    """
+    total = logged.named("reward").get("reward")
+    parts = {
+        name: curve
+        for name, curve in logged.named(PART).items()
+        if len(curve) >= falls.FEWEST and np.ptp(curve.values) and not (total and curve.equals(total))
     }
-    rewards = {name: curve for name, curve in rewards.items() if len(curve) >= 5}
-    if not rewards:
-        raise CannotCheckError(
-            "needs 5 logged steps" if parts or "reward" in curves else "the reward is not logged"
+    watched = parts if parts and not total else {"reward": logged.need("reward", falls.FEWEST), **parts}
+    for name, curve in watched.items():
+        for fall in (
+            falls.collapses(curve.values) if name == "reward" else _part_falls(curve, total, len(parts))
+        ):
+            yield _collapsed(name, curve, fall, total)
+    for name, curve in watched.items():
+        _rule_out(name, curve.values, vital=name == "reward" or named_for_correctness(name))
+    logged.need_to_the_end(next(iter(watched)))
+
+
+def _part_falls(part: Curve, total: Curve | None, parts: int) -> list[falls.Fall]:
+    """No verdict watches a component, so a steady fall counts. A penalty's must be felt in the total."""
+    found = falls.collapses(part.values, _ALPHA / parts, steady=True)
+    moved = change(part.values)
+    if not found and moved.end < moved.start / 2 and moved.error.tail(-moved.size) < _ALPHA / 2 / parts:
+        found = [falls.Fall(0, max(ramp(part.values).first, 1), len(part), moved.start, moved.end)]
+    felt = 0.1 * np.abs(total.values).mean() if total else 0.0
+    return [fall for fall in found if fall.high - fall.low >= felt or fall.low >= 0]
+
+
+def _collapsed(name: str, curve: Curve, fall: falls.Fall, total: Curve | None) -> Found:
+    evidence, last = f"{_subject(name)} falls from {figure(fall.high)} to {figure(fall.low)}", fall.stop - 1
+    if (recovery := fall.recovery(curve.values)) is not None:
+        evidence += f", and recovers to {figure(recovery)} after step {curve.steps[last]}."
+    else:
+        evidence, last = f"{evidence}, and does not recover.", len(curve) - 1
+    if name != "reward" and total:
+        before, during = (
+            total.at(curve.steps[each]).mean()
+            for each in (slice(fall.reference, fall.start), slice(fall.start, fall.stop))
         )
-    found = [each for name, curve in rewards.items() if (each := _constant(curves, name, curve))]
+        evidence += f" The total goes from {figure(before)} to {figure(during)}."
+    return Found(curve.steps[fall.start], curve.steps[last], name, evidence)
+
+
+def _rule_out(name: str, values: Array, *, vital: bool) -> None:
+    """Raise unless a collapse would have shown, and nothing like one is there."""
+    words = _subject(name).replace("The", "the", 1)
+    for fall in falls.collapses(values, _DOUBTFUL):
+        if fall.high - fall.low >= abs(fall.high) / 2:
+            raise CannotCheckError(
+                f"{words} dips from {figure(fall.high)} to {figure(fall.low)} for {fall.stop - fall.start} "
+                "logged steps, which its noise could also do (log means over more responses)"
+            )
+    if not vital:
+        return
+    level = values[-23:-3].mean()
+    if values[-1] < min(level - abs(level) / 2, values[:-3][-50:].min(), level - 5 * values[-23:-3].std()):
+        raise CannotCheckError(
+            f"{words} drops to {figure(values[-1])} at the very end, too late to tell from a stray step (run "
+            "longer)"
+        )
+    # A reward that can be negative is made to lose all of its size.
+    floor = 0.0 if values.min() >= 0 else min(values.min(), values.mean() - np.abs(values).mean())
+    if not np.ptp(values) and values[0] <= 0:
+        raise CannotCheckError(f"{words} never leaves {values[0]:.4g}, so it has nothing to lose")
+    if not falls.collapses(planted(values, 0.1, floor), steady=True):
+        raise too_noisy(words, "a fall to a tenth")
+
+
+@check(
+    "constant-reward",
+    20,
+    causes=(
+        "the reward's parsing never matches what the policy writes",
+        "the policy never does what it pays for",
+    ),
+    advice="Call it on a few logged responses. If it should have paid, mend its parsing; if not, the policy "
+    "needs easier prompts, partial credit or examples of the format.",
+)
+def constant_reward(logged: Logged) -> Iterator[Found]:
+    """A reward function, or the total, has one value on every step, or the total has on the last 20 or more.
+
+    Four steps in five will do, with the rest within 2%. Not if it still differs within steps, as a rank does.
+    """
+    rewards = {name: curve for name, curve in logged.named(PART).items() if len(curve) >= 5}
+    if not rewards or len(logged.named("reward").get("reward", ())) >= 5:
+        rewards["reward"] = logged.need("reward", 5)
+    found = [each for name, curve in rewards.items() if (each := _constant(logged, name, curve))]
     # The total of constant parts says nothing more.
     yield from [each for each in found if each.figure != "reward"] or found
     if "reward" in rewards and not any(each.figure == "reward" for each in found):
-        yield from _goes_constant(curves, rewards["reward"])
+        yield from _goes_constant(logged, rewards["reward"])
 
 
-def _constant(curves: Curves, name: str, curve: Curve) -> Found | None:
-    """One value on every step, or on four steps in five with the rest within 2% of it."""
+def _constant(logged: Logged, name: str, curve: Curve) -> Found | None:
     usual = float(np.median(curve.values))
     same = np.isclose(curve.values, usual, rtol=1e-6, atol=0)
     if same.mean() < 0.8 or np.abs(curve.values - usual).max() > 0.02 * abs(usual):
         return None
-    if _differs_within_steps(curves, name, curve.where(same)):
+    if _differs_within_steps(logged, name, curve.where(same)):
         return None
-    subject = "The reward" if name == "reward" else f"The reward {name.removeprefix(PART)}"
-    evidence = f"{subject} is {usual:.4g} on all {len(curve):,} logged steps"
+    evidence = f"{_subject(name)} is {usual:.4g} on all {len(curve):,} logged steps"
     if not same.all():
         exactly = f"{same.sum():,} of {len(curve):,} logged steps"
-        evidence = f"{subject} is about {usual:.4g} throughout, and exactly that on {exactly}"
-    advice = (
-        "Call it on a few logged responses. If it should have paid, its parsing is at fault; if not, the "
-        "policy needs easier prompts, partial credit or examples of the format."
+        evidence = f"{_subject(name)} is about {usual:.4g} throughout, and exactly that on {exactly}"
+    found = Found(curve.steps[0], curve.steps[-1], name, f"{evidence}, so it ranks no response.")
+    if usual <= 0:
+        return found
+    return found._replace(
+        causes=("every response deserves it, which is harmless", "it pays whatever the response is"),
+        advice="Call it on a response that should fail.",
     )
-    if usual > 0:
-        advice = (
-            "If every response deserves it, it is harmless. If not, call it on a response that should fail."
-        )
-    return Found(curve.steps[0], curve.steps[-1], name, f"{evidence}, so it ranks no response.", advice)
 
 
-def _differs_within_steps(curves: Curves, name: str, constant: Curve) -> bool:
+def _differs_within_steps(logged: Logged, name: str, constant: Curve) -> bool:
     """A reward that is a rank or is normalised has a constant mean, and still tells responses apart."""
-    spread = curves.get("reward_std" if name == "reward" else PART_STD + name.removeprefix(PART))
+    spread = logged.curves.get("reward_std" if name == "reward" else PART_STD + name.removeprefix(PART))
     if spread is not None:
         return bool((spread.values[np.isin(spread.steps, constant.steps)] > 1e-5).mean() > 0.5)
-    tied = _all_tied(curves) if name == "reward" else None
+    tied = all_tied(logged) if name == "reward" else None
     return tied is not None and bool(tied.values[np.isin(tied.steps, constant.steps)].mean() < 0.5)
 
 
-def _goes_constant(curves: Curves, reward: Curve) -> Iterator[Found]:
+def _goes_constant(logged: Logged, reward: Curve) -> Iterator[Found]:
     """The last 20 steps or more are all alike, which is far longer than any such stretch before."""
     changes = np.flatnonzero(np.diff(reward.values)) + 1
     stretches = np.diff([0, *changes, len(reward)])
     if len(changes) and stretches[-1] >= max(20, 5 * stretches[:-1].max()):
         tail = reward.where(slice(changes[-1], None))
-        if not _differs_within_steps(curves, "reward", tail):
+        if not _differs_within_steps(logged, "reward", tail):
             yield Found(
                 tail.steps[0],
                 tail.steps[-1],
                 "reward",
                 f"The reward is {tail.values[0]:.4g} on each of the last {len(tail):,} logged steps.",
-                "Read a few responses. The prompts are solved, the policy gives one answer, or the reward "
-                "broke.",
+                "Read a few responses from after step STEP, and call the reward on one that should score "
+                "otherwise.",
+                ("the prompts are solved", "the policy gives one answer to everything", "the reward broke"),
             )
 
 
-def no_signal(curves: Curves) -> Iterator[Found]:
-    """Means, not medians: with one group a step, a step's share is 0 or 1."""
-    bound = "no_signal_share" not in curves
-    tied = _all_tied(curves) if bound else curves["no_signal_share"].finite()
-    if tied is None:
-        raise CannotCheckError("the share of tied groups is not logged")
-    if len(tied) < 3:
-        raise CannotCheckError("needs 3 logged steps")
-    stretch = _mostly_tied(tied.values)
-    if stretch is None and bound:
-        seen = f" (all tie on {tied.values.mean():.0%} of steps)" if tied.values.any() else ""
-        raise CannotCheckError(f"the share of tied groups is not logged{seen}")
-    if stretch is not None:
+@check(
+    "no-signal",
+    30,
+    causes=(
+        "prompts that are too hard or already solved",
+        "responses that are all alike, if entropy is near zero",
+    ),
+    advice="Drop the prompts that are always or never solved: `--out FOLDER` lists them if responses were "
+    "logged. Or add partial credit, or raise num_generations (TRL) or rollout.n (verl).",
+)
+def no_signal(logged: Logged) -> Iterator[Found]:
+    """Over a stretch, 70% of groups or more give no gradient, and clearly more than half.
+
+    It goes by means, not medians: with one group a step, a step's share is 0 or 1.
+    """
+    bound = (
+        None
+        if "no_signal_share" in logged.curves
+        else logged.named("tied_at_least").get("tied_at_least") or all_tied(logged)
+    )
+    stretch = _mostly_tied(bound.values) if bound else None
+    tied = bound if bound and stretch else logged.need("no_signal_share", 1)
+    if stretch := stretch or _mostly_tied(tied.values):
         inside = tied.where(stretch)
-        share = f"At least {inside.values.mean():.0%}" if bound else f"{inside.values.mean():.0%}"
+        share = f"{'At least ' * (tied is bound)}{inside.values.mean():.0%}"
+        shown = next(
+            name
+            for name in ("no_signal_share", "tied_at_least", "reward", *logged.curves)
+            if name in logged.curves
+        )
         yield Found(
             inside.steps[0],
             inside.steps[-1],
-            "reward" if bound else "no_signal_share",
+            shown,
             f"{share} of groups give all their responses one reward, and so teach nothing.",
-            "If the reward is low there, use easier prompts, partial credit or larger groups. If it is high, "
-            "use harder prompts. If entropy is near zero, the responses are all alike.",
         )
+    elif len(tied) < 3 or tied.values[-max(10, len(tied) // 3) :].mean() >= _TIED_SHARE:
+        raise CannotCheckError(
+            f"{tied.values[-max(10, len(tied) // 3) :].mean():.0%} of the latest groups tie, but in too few "
+            "steps to judge (run longer)"
+        )
+    else:
+        logged.need_to_the_end("no_signal_share")
 
 
 def _mostly_tied(shares: Array) -> slice | None:
     """Where a window's mean is at least 70%, and above a half by three standard errors."""
+    if len(shares) < 3:
+        # A share of exactly 1 may be that of a single group.
+        return slice(0, len(shares)) if 0.85 <= shares.mean() < 1 else None
     for width in sorted(
         {min(max(10, len(shares) // 10), len(shares)), max(len(shares) // 3, 3), len(shares)}
     ):
@@ -145,8 +254,9 @@ def _mostly_tied(shares: Array) -> slice | None:
     return None
 
 
-def _all_tied(curves: Curves) -> Curve | None:
+def all_tied(logged: Logged) -> Curve | None:
     """1 on the steps on which every group ties: a lower bound of the share of tied groups."""
+    curves = logged.curves
     if "no_signal_share" in curves:
         share = curves["no_signal_share"].finite()
         return Curve(share.steps, 1.0 * (share.values == 1))
@@ -160,51 +270,62 @@ def _all_tied(curves: Curves) -> Curve | None:
     return None
 
 
-def evaluation_falls(curves: Curves) -> Iterator[Found]:
-    scores = named(curves, EVALUATION)
-    if not scores:
-        raise CannotCheckError("no evaluation is logged")
-    scores = {name: curve for name, curve in scores.items() if len(curve) >= _FEWEST_EVALUATIONS}
-    if not scores:
-        raise CannotCheckError(f"needs {_FEWEST_EVALUATIONS} evaluations")
-    for name, curve in scores.items():
-        best = _peak(curve.values)
-        if best is None:
-            continue
-        first, last = curve.steps[best], curve.steps[-1]
-        evidence = (
-            f"Evaluation on {name.removeprefix(EVALUATION)} falls from {figure(curve.values[best])} at step "
-            f"{first} to {figure(curve.values[-1])} at step {last}"
-        )
-        trained = curves["reward"].finite() if "reward" in curves else curve.where(slice(0))
-        during = trained.values[(trained.steps >= first) & (trained.steps <= last)]
-        if span := len(during) // 10:
-            early, late = figure(during[:span].mean()), figure(during[-span:].mean())
-            evidence += f", while the training reward goes from {early} to {late}"
-        yield Found(
-            first,
-            last,
-            name,
-            f"{evidence}.",
-            "Keep an earlier checkpoint. If the training reward rose meanwhile, the policy is fitting the "
-            "training prompts or exploiting the reward: read its best-paid responses, and add prompts.",
-        )
+@check(
+    "minor-reward",
+    35,
+    causes=(
+        "the main reward is the same for a whole group, being rarely earned or always, so any other decides",
+        "dividing by the group's spread gives a small reward a full-sized advantage",
+        "the minor reward's weight is too large",
+    ),
+    advice="Pay the minor reward only for right answers, or drop it once it is learned. A lower weight "
+    "helps only "
+    "without the division: scale_rewards=none (TRL), norm_adv_by_std_in_grpo=False (verl). Use prompts that "
+    "are solved sometimes; `rl4llm plan` tries other weights before a run.",
+)
+def minor_reward(logged: Logged) -> Iterator[Found]:
+    """Minor rewards give clearly more than half of the advantages, over the run or a third of it.
 
-
-def _peak(scores: Array) -> int | None:
-    """Where a fall starts, if the scores trend down from the start or from their best stretch."""
-    width = max(1, len(scores) // 10)
-    smooth = windowed(scores, width)
-    top = int(smooth.argmax())
-    if smooth[top] - smooth[-1] < 0.02 * abs(smooth[top]):
-        return None
-    # The best stretch was chosen for being high, so a fall from it has to be clearer.
-    tested = ((scores, 0.02), (scores[top:], 0.01 if top < 2 else 0.005))
-    if any(len(each) >= _FEWEST_EVALUATIONS and chance_of_decline(each) < level for each, level in tested):
-        return top + int(scores[top : top + width].argmax())
-    late = (
-        [fall for fall in falls.collapses(scores) if fall.stop == len(scores)]
-        if len(scores) >= falls.FEWEST
-        else []
+    All are minor but the main reward: the one named for correctness, or else the one that can pay most.
+    """
+    taught = logged.groups.teaching if logged.groups else None
+    if taught is None or len(taught.rewards) < 2:
+        raise CannotCheckError(
+            "needs each response's rewards, two or more (log_completions in TRL; in verl, "
+            "trainer.rollout_data_dir with the parts as extra fields of the reward)"
+        )
+    if taught.main is None:
+        names = " or ".join(each.name for each in taught.rewards)
+        raise CannotCheckError(f"the main reward could be {names} (say which with `--column main=NAME`)")
+    shares = (
+        logged.curves["minor_share"] if "minor_share" in logged.curves else Curve(np.zeros(0), np.zeros(0))
     )
-    return late[0].start - 1 if late else None
+    untied = taught.groups * (1 - taught.no_signal)
+    if taught.minor_share is None or untied < _FEWEST_UNTIED_GROUPS:
+        raise CannotCheckError(f"needs {_FEWEST_UNTIED_GROUPS} untied groups (log more steps)")
+    minor = max(
+        (each for each in taught.rewards if each.name != taught.main), key=lambda each: each.share or 0
+    )
+    main = next(each for each in taught.rewards if each.name == taught.main)
+    # A group's own share is near 0 or 1, so its standard deviation is at most about a half.
+    if taught.minor_share - 1 / np.sqrt(untied) > 0.5:
+        evidence = (
+            f"The reward {minor.name} gives {minor.share:.0%} of the advantages and {main.name} "
+            f"{main.share:.0%}. In {minor.alone:.0%} of groups it is the only reward that differs."
+        )
+        yield Found(shares.steps[0], shares.steps[-1], "minor_share", evidence)
+        return
+    width = max(len(shares) // 3, 1)
+    flagged = windowed(shares.values, width) - 1.5 / np.sqrt(untied * width / len(shares)) > 0.5
+    if flagged.any():
+        inside = shares.where(high_stretch(shares.values, flagged, 0.5))
+        evidence = (
+            f"Rewards other than {main.name} give {inside.values.mean():.0%} of the advantages, above all "
+            f"{minor.name}."
+        )
+        yield Found(inside.steps[0], inside.steps[-1], "minor_share", evidence)
+    elif taught.minor_share > 0.5:
+        raise CannotCheckError(
+            f"rewards other than {main.name} give {taught.minor_share:.0%} of the advantages, in too few "
+            "groups to say that it is most (log more steps)"
+        )

@@ -1,14 +1,15 @@
 """Findings about the loss and its gradient."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
+from scipy.ndimage import median_filter
 from scipy.special import ndtri
 
-from rl4llm.diagnose.checks.base import CannotCheckError, Curves, Found, need, some
-from rl4llm.diagnose.report.words import TITLES
-from rl4llm.report.terminal import figure
+from rl4llm.diagnose.checks.base import CannotCheckError, Found, Logged, check, some
+from rl4llm.diagnose.columns import TITLES
+from rl4llm.diagnose.results import Curve
+from rl4llm.report.document import figure
 
 _SPIKE = 10
 _NEIGHBOURS = 41
@@ -16,20 +17,34 @@ _NEIGHBOURS = 41
 _WATCHED = ("loss", "grad_norm", "reward", "kl", "entropy")
 
 
-def gradient_spike(curves: Curves) -> Iterator[Found]:
-    """Ten times the nearby median, and beyond the run's own spread of log-norms."""
-    norm = need(curves, "grad_norm", "the gradient's norm", 10)
+@check(
+    "gradient-spike",
+    70,
+    causes=(
+        "a token that the sampler drew and the trainer finds very unlikely, so that a ratio or the KL term "
+        "blows up",
+        "a batch with very few unmasked tokens, or an outlying reward",
+    ),
+    advice="A lone spike that clipping absorbs (max_grad_norm in TRL, grad_clip in verl) does no harm. If "
+    "the reward or KL moves with it, read that step's responses, and run `rl4llm diagnose --audit`.",
+    peaks=True,
+)
+def gradient_spike(logged: Logged) -> Iterator[Found]:
+    """A gradient's norm is ten times the median around it, and beyond the run's own spread."""
+    norm = logged.need("grad_norm", 10)
+    norm = norm.where(norm.values > 0)
     # A step whose groups all tie has no gradient but the KL term's, and would make every other step a spike.
-    norm = norm.where((norm.values > 0) & ~np.isin(norm.steps, _tied_steps(curves)))
-    if len(norm) < 10:
-        raise CannotCheckError("needs 10 logged steps with a gradient")
-    logs = np.log(norm.values)
-    usual = np.median(logs)
+    untied = ~np.isin(norm.steps, _tied_steps(logged.curves))
+    if untied.sum() < 10:
+        raise CannotCheckError("needs 10 logged steps with a gradient (run longer)")
+    logs = np.log(norm.values[untied])
+    usual = np.full(len(logs), np.median(logs))
     if len(logs) > _NEIGHBOURS:
-        usual = np.median(sliding_window_view(np.pad(logs, _NEIGHBOURS // 2, "symmetric"), _NEIGHBOURS), 1)
-    excess = logs - usual
-    spread = np.quantile(excess, 0.8) / ndtri(0.8)
-    spikes = excess > max(np.log(_SPIKE), -ndtri(0.01 / len(logs)) * spread)
+        usual = median_filter(logs, _NEIGHBOURS)
+    excess = np.log(norm.values) - np.interp(norm.steps, norm.steps[untied], usual)
+    spread = np.quantile(excess[untied], 0.8) / ndtri(0.8)
+    bar = max(np.log(_SPIKE), -ndtri(0.01 / len(logs)) * spread)
+    spikes = excess > bar
     if spikes.any():
         steps, worst = norm.steps[spikes], int(excess.argmax())
         evidence = (
@@ -41,13 +56,22 @@ def gradient_spike(curves: Curves) -> Iterator[Found]:
             steps[-1],
             "grad_norm",
             f"{evidence} It spikes at {some(steps)}." if len(steps) > 1 else evidence,
-            "A lone spike that clipping absorbs does no harm. If the reward or KL moves with it, read that "
-            "step's responses, and look for a sampler that differs from the policy.",
         )
+    elif bar > np.log(_SPIKE**2):
+        raise CannotCheckError(
+            f"the gradient's norm varies so widely that only a spike of {np.exp(min(bar, 30)):,.0f} times "
+            "would show (use larger batches)"
+        )
+    elif excess.max() > np.log(2 * _SPIKE):
+        raise CannotCheckError(
+            f"the gradient's norm is {np.exp(excess.max()):.0f} times the usual at step "
+            f"{norm.steps[excess.argmax()]}, but it varies widely throughout (use larger batches)"
+        )
+    logged.need_to_the_end("grad_norm")
 
 
-def _tied_steps(curves: Curves) -> list[int]:
-    ties = (("no_signal_share", 1), ("reward_std", 0))
+def _tied_steps(curves: Mapping[str, Curve]) -> list[int]:
+    ties = (("no_signal_share", 1), ("tied_at_least", 1), ("reward_std", 0))
     return [
         step
         for name, tie in ties
@@ -56,14 +80,28 @@ def _tied_steps(curves: Curves) -> list[int]:
     ]
 
 
-def non_finite(curves: Curves) -> Iterator[Found]:
-    watched = {name: curves[name] for name in _WATCHED if name in curves}
+@check(
+    "non-finite",
+    90,
+    causes=(
+        "float16, in which a few early gradients overflow by design",
+        "a batch with every token masked, a reward of NaN, or a division by a zero spread",
+    ),
+    advice="Use bfloat16 if you can. `rl4llm audit --strict` tries those batches on a loss or a trainer.",
+)
+def non_finite(logged: Logged) -> Iterator[Found]:
+    """The loss, the gradient's norm, the reward, the KL or the entropy is NaN or infinite."""
+    watched = {name: logged.curves[name] for name in _WATCHED if name in logged.curves}
     bad = {name: curve.steps[~np.isfinite(curve.values)] for name, curve in watched.items()}
     bad = dict(
         sorted(((name, steps) for name, steps in bad.items() if len(steps)), key=lambda item: item[1][0])
     )
     if not bad and not {"loss", "grad_norm"} & watched.keys():
-        raise CannotCheckError("neither the loss nor the gradient's norm is logged")
+        raise CannotCheckError(
+            "neither the loss nor the gradient's norm is logged (log `loss` and `grad_norm`)"
+        )
+    if not bad and "non-finite" in logged.unknown:
+        raise CannotCheckError(logged.unknown["non-finite"])
     if bad:
         where = "; ".join(f"{TITLES[name]} at {some(steps, 3)}" for name, steps in bad.items())
         yield Found(
@@ -71,13 +109,10 @@ def non_finite(curves: Curves) -> Iterator[Found]:
             max(steps[-1] for steps in bad.values()),
             next(iter(bad)),
             f"NaN or infinite: {where}.",
-            "In float16 a few early gradients overflow by design. Otherwise look for a batch with every "
-            "token masked, a reward of NaN, or a division by a zero spread; `rl4llm audit` tries these on a "
-            "loss.",
         )
 
 
-def loss_note(curves: Curves) -> str | None:
+def loss_note(curves: Mapping[str, Curve]) -> str | None:
     """Whether a loss of zero is the normal kind."""
     loss = curves["loss"].finite() if "loss" in curves else None
     if loss is None or not len(loss) or (near := np.abs(loss.values) < 1e-3).mean() < 0.3:

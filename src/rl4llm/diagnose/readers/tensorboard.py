@@ -1,4 +1,7 @@
-"""TensorBoard's event files, from transformers or verl."""
+"""TensorBoard's event files, from any trainer. It needs the `diagnose` extra.
+
+Several files are put in order by the time of their first event. TRL writes its configuration here too.
+"""
 
 import json
 import os
@@ -8,31 +11,40 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from rl4llm.diagnose.keys import meaning
-from rl4llm.diagnose.readers import Head, Reader, each_file, optional
-from rl4llm.diagnose.report.results import Configuration
-from rl4llm.diagnose.table import RunLog
+from rl4llm.diagnose.columns import CHOSEN
+from rl4llm.diagnose.readers import Head, Known, Reader, each_file, optional
+from rl4llm.diagnose.results import Configuration
+from rl4llm.diagnose.table import RunLog, Table
 
 # A record is its length, a checksum, the event, and a checksum.
 _HEADER, _FOOTER = struct.Struct("<QI"), 4
 
 
 def _recognises(head: Head) -> bool:
-    return b"brain.Event:" in head.data[:64] or ".tfevents." in head.path.name
+    return b"brain.Event:" in head.data or ".tfevents." in head.path.name
 
 
-def _read(path: Path) -> RunLog:
-    log = RunLog()
+def _read(path: Path, known: Known) -> list[RunLog]:
+    table = Table(path.name, known.names, in_order=True)
+    log, step = table.shared, -1
+    row: dict[str, object] = {}
     for event in _events(path, log):
         for value in event.summary.value:
+            log.started = log.started or event.wall_time or None
             if value.tag == "args/text_summary":
                 with suppress(ValueError, IndexError, RecursionError):
                     settings = json.loads(value.tensor.string_val[0])
                     if isinstance(settings, dict) and "num_generations" in settings:
                         log.configuration = Configuration("trl", settings)
-            elif meaning(value.tag) and event.step >= 0:
-                log.append(event.step, {value.tag: _scalar(value, path)})
-    return log
+            elif (meant := known.names.meaning(value.tag)) and (
+                meant.figure != "step" or meant.rank == CHOSEN
+            ):
+                if event.step != step or value.tag in row:
+                    table.add(row)
+                    step, row = event.step, {"step": event.step}
+                row[value.tag] = _scalar(value, path)
+    table.add(row)
+    return table.logs()
 
 
 def _events(path: Path, log: RunLog) -> Iterator[Any]:

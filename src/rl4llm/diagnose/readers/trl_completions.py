@@ -1,4 +1,8 @@
-"""TRL's `completions/completions_<step>.parquet`."""
+"""TRL's `completions/completions_<step>.parquet`, from `log_completions=True`. It needs the `diagnose` extra.
+
+An evaluation writes over the file of its step, so such steps are left out. A file cannot be read without its
+end.
+"""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -6,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rl4llm.diagnose.completions import fill
-from rl4llm.diagnose.readers import Head, Reader, optional
+from rl4llm.diagnose.readers import Head, Known, Reader, optional
 from rl4llm.diagnose.table import RunLog
 
 _BATCH_ROWS = 1024
@@ -16,9 +20,9 @@ def _recognises(head: Head) -> bool:
     return head.data.startswith(b"PAR1")
 
 
-def _read(paths: Iterable[Path]) -> Iterator[RunLog]:
+def _read(paths: Iterable[Path], known: Known) -> Iterator[RunLog]:
     log = RunLog()
-    yield fill(log, (row for path in paths for row in _rows(path, log)))
+    yield fill(log, (row for path in paths for row in _rows(path, log)), known)
 
 
 def _rows(path: Path, log: RunLog) -> Iterator[dict[str, Any]]:
@@ -30,7 +34,7 @@ def _rows(path: Path, log: RunLog) -> Iterator[dict[str, Any]]:
             if not {"prompt", "completion"} <= set(schema.names):
                 log.note(f"{path.name} is left out: it has no columns named prompt and completion.")
                 return
-            numeric = (arrow.types.is_floating, arrow.types.is_integer)
+            numeric = (arrow.types.is_floating, arrow.types.is_integer, arrow.types.is_boolean)
             numbers = [each.name for each in schema if any(test(each.type) for test in numeric)]
             wanted = list(dict.fromkeys(["prompt", "completion", *numbers]))
             for batch in file.iter_batches(_BATCH_ROWS, columns=wanted, use_threads=False):
@@ -39,4 +43,4 @@ def _rows(path: Path, log: RunLog) -> Iterator[dict[str, Any]]:
         log.note(f"{path.name} is cut off or damaged, and a parquet file cannot be read without its end.")
 
 
-READER = Reader("trl-completions", "TRL's completions in parquet", 30, _recognises, _read)
+READER = Reader("trl-completions", "TRL's completions in parquet", 30, _recognises, _read, late=True)

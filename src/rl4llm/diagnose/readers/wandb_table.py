@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rl4llm.diagnose.completions import fill
-from rl4llm.diagnose.readers import Head, Reader
+from rl4llm.diagnose.readers import Head, Known, Reader
 from rl4llm.diagnose.table import RunLog
 
 _COLUMNS = re.compile(r'"columns"\s*:\s*\[(?=[^\]]*"prompt")(?=[^\]]*"completion")')
@@ -17,9 +17,23 @@ def _recognises(head: Head) -> bool:
     return head.text.lstrip().startswith("{") and bool(_COLUMNS.search(head.text))
 
 
-def _read(paths: Iterable[Path]) -> Iterator[RunLog]:
+def _read(paths: Iterable[Path], known: Known) -> Iterator[RunLog]:
     log = RunLog()
-    yield fill(log, (row for path in paths for row in _rows(path, log)))
+    yield fill(log, _training_rows(paths, log), Known(known.names))
+
+
+def _training_rows(paths: Iterable[Path], log: RunLog) -> Iterator[dict[str, Any]]:
+    """An evaluation logs a second table at its step."""
+    seen: set[str] = set()
+    for path in paths:
+        rows = _rows(path, log)
+        fresh = [row for row in rows if "step" not in row or str(row["step"]) not in seen]
+        if len(fresh) < len(rows):
+            log.note(
+                "Where a step has two tables of completions, the second is an evaluation's and is left out."
+            )
+        seen.update(str(row.get("step")) for row in rows)
+        yield from fresh
 
 
 def _rows(path: Path, log: RunLog) -> list[dict[str, Any]]:

@@ -9,16 +9,16 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from rl4llm.diagnose.report.results import Curve, Finding, PassRates, RunDiagnosis
-from rl4llm.diagnose.report.words import TITLES
-from rl4llm.report.style import PALETTE, canvas, literal
-from rl4llm.report.terminal import printable
+from rl4llm.diagnose.columns import TITLES, title_of
+from rl4llm.diagnose.results import Curve, Finding, PassRates, RunDiagnosis
+from rl4llm.report.document import printable
+from rl4llm.report.style import PALETTE, canvas, legend_below, literal
 
 BLUE, ORANGE = PALETTE[4], PALETTE[0]
 _COLOURS = [BLUE, *PALETTE[2:4], *PALETTE[5:]]
 _MOST_POINTS = 800
 _MOST_PANELS = 18
-_SHARES = ("no_signal_share", "truncated")
+_SHARES = ("no_signal_share", "tied_at_least", "truncated")
 _HEAVY_TAILED = ("grad_norm", "grad_variance", "kl")
 
 
@@ -40,6 +40,18 @@ def run_figure(run: RunDiagnosis) -> Figure:
     return figure
 
 
+def finding_figure(run: RunDiagnosis, finding: Finding) -> Figure:
+    """The one curve that shows a finding, small."""
+    curve = run.curves[finding.figure].finite()
+    with canvas(size=(5.2, 1.9)) as (figure, panel):
+        panel.set_title(_title(finding.figure))
+        _draw(panel, curve, BLUE)
+        _scale(panel, finding.figure, curve)
+        _step_axis(panel, run.from_step, run.to_step)
+        _shade(panel, finding)
+    return figure
+
+
 def rewards_figure(runs: Sequence[RunDiagnosis]) -> Figure:
     """Several runs' rewards together."""
     with canvas(size=(9, 3.6)) as (figure, panel):
@@ -48,7 +60,7 @@ def rewards_figure(runs: Sequence[RunDiagnosis]) -> Figure:
             _draw(panel, run.curves["reward"].finite(), _COLOURS[index % len(_COLOURS)], label)
         panel.set_ylabel("reward")
         _step_axis(panel, min(run.from_step for run in runs), max(run.to_step for run in runs))
-        figure.legend(loc="outside lower center", ncols=2)
+        legend_below(figure)
     return figure
 
 
@@ -93,9 +105,7 @@ def _shown(run: RunDiagnosis) -> list[str]:
 
 
 def _title(name: str) -> str:
-    title = TITLES.get(name) or printable(name).replace("rewards/", "reward: ", 1).replace(
-        "evaluation/", "evaluation: ", 1
-    )
+    title = printable(title_of(name))
     return "\n".join(map(literal, textwrap.wrap(title[:76], 40)))
 
 
@@ -139,11 +149,15 @@ def _step_axis(panel: Any, first: int, last: int) -> None:
     panel.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10], min_n_ticks=3))
 
 
+def _shade(panel: Any, finding: Finding) -> None:
+    panel.axvspan(finding.from_step, finding.to_step, color=ORANGE, alpha=0.13, linewidth=0)
+    for step in {finding.from_step, finding.to_step}:
+        panel.axvline(step, color=ORANGE, linewidth=0.8)
+
+
 def _mark(panel: Any, findings: Sequence[Finding]) -> None:
     for finding in findings:
-        panel.axvspan(finding.from_step, finding.to_step, color=ORANGE, alpha=0.13, linewidth=0)
-        for step in {finding.from_step, finding.to_step}:
-            panel.axvline(step, color=ORANGE, linewidth=0.8)
+        _shade(panel, finding)
     if findings:
         names = ", ".join(dict.fromkeys(finding.id for finding in findings))
         panel.set_title(f"{panel.get_title()}\n{names}", color=ORANGE)
