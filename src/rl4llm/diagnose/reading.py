@@ -151,6 +151,10 @@ def _pieces(path: Path, names: Names, problems: list[UsageError]) -> Iterator[_P
             continue
         if reader := next((reader for reader in readers() if reader.recognises(head)), None):
             sorted_out[reader, file.parent].append(file)
+        if file == path and not head.text.strip():
+            problems.append(NoFiguresError("it is empty"))
+        elif file == path and not reader and "\0" in head.text:
+            problems.append(NoFiguresError("it has zero bytes in it, so it is not text"))
     sizes = {file: file.stat().st_size for files in sorted_out.values() for file in files}
     known = Known(names)
     with working(f"reading {path.name}", sum(sizes.values())) as advance:

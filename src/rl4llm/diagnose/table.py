@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import unicodedata
 from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -27,7 +28,7 @@ _NUMBER = re.compile(
 _MOST_RUNS = 256
 # Columns that tell runs apart even if no step repeats; those that never do; and those that tell stages apart.
 _RUN = re.compile(r"(run|experiment|exp|trial)([ _-]?(id|name))?|seed", re.I)
-_NOT_RUN = re.compile(r"rank|worker|sample|idx|index|prompt|time|date", re.I)
+_NOT_RUN = re.compile(r"rank|worker|sample|idx|index|prompt|completion|response|input|output|time|date", re.I)
 _STAGE = re.compile(r"split|mode|phase|stage|subset|type|kind", re.I)
 # A long table has a row for each figure, which one of these columns names.
 LONG_NAMES, LONG_VALUE = ("metric", "key", "tag", "variable", "name"), "value"
@@ -99,12 +100,23 @@ def means_by_step(steps: Array, values: Array) -> Curve:
 class _Column:
     """A column's filled cells, in twelve bytes each. Without a meaning they are codes of `labels`."""
 
-    __slots__ = ("labels", "meaning", "rows", "values")
+    __slots__ = ("codes", "labels", "meaning", "rows", "values")
 
     def __init__(self, meaning: Meaning | None) -> None:
         self.meaning = meaning
         self.rows, self.values = array("i"), array("d")
-        self.labels: dict[object, int] = {}
+        self.labels: list[str] = []
+        self.codes: dict[object, int] = {}
+
+    def code(self, label: object) -> int | None:
+        """Labels that differ only in case, in how a letter is encoded or in a final period are one."""
+        plain = unicodedata.normalize("NFKC", str(label)).strip(" .").casefold()
+        if not plain:
+            return None
+        if plain not in self.codes:
+            self.codes[plain] = len(self.labels)
+            self.labels.append(str(label))
+        return self.codes.setdefault(label, self.codes[plain])
 
     def filled(self, count: int) -> Array:
         """(row,), with NaN in the empty cells."""
@@ -142,7 +154,7 @@ class Table:
             if column.meaning is not None:
                 number = value if type(value) is float else as_number(value)
             elif isinstance(value, str | int | float) and len(column.labels) <= _MOST_RUNS:
-                number = column.labels.setdefault(value, len(column.labels)) if value != "" else None
+                number = column.codes[value] if value in column.codes else column.code(value)
             else:
                 number = columns[key] = None
             if number is not None:
@@ -202,7 +214,7 @@ class Table:
     ) -> None:
         """A column such as `split` may say that a row is an evaluation's."""
         for key in [key for key in labels if _STAGE.fullmatch(key.strip()) and not self.names.role(key)]:
-            stages = {str(label): code for label, code in labels[key].labels.items() if held_out(str(label))}
+            stages = {label: code for code, label in enumerate(labels[key].labels) if held_out(label)}
             codes = labels.pop(key).filled(self.count) if stages else None
             for stage, code in stages.items():
                 for name, (rows, values) in list(figures.items()):
@@ -243,10 +255,9 @@ class Table:
 
         def name(kind: Array) -> str:
             values = (
-                list(labels[key].labels)[int(c)] if c >= 0 else "none"
-                for key, c in zip(keys, kind, strict=True)
+                labels[key].labels[int(c)] if c >= 0 else "none" for key, c in zip(keys, kind, strict=True)
             )
-            named = zip(keys, map(str, values), strict=True)
+            named = zip(keys, values, strict=True)
             return ", ".join(
                 f"{key} {value}" if as_number(value) is not None else value for key, value in named
             )
@@ -294,7 +305,10 @@ class Table:
             )
             return means_by_step(steps, values)
         if differing and meant.figure == "reward":
-            log.note(f"{self.name} gives some steps several values of {key}, and the last counts.")
+            log.note(
+                f"{self.name} gives some steps several values of {key}, and the last counts. If they are "
+                "different runs, add a column `run`."
+            )
         return curve
 
 

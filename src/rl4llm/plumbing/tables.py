@@ -9,6 +9,7 @@ from __future__ import annotations
 import csv
 import json
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -22,7 +23,7 @@ _SEPARATORS = ",;\t|"
 _TITLE_LINES = 50
 _LINE = re.compile(r"[^\n]*\n|[^\n]+")
 _NOT_TEXT = (".xlsx", ".xls", ".ods", ".parquet", ".arrow")
-_TOTALS = ("total", "totals", "grand total")
+TOTALS = ("total", "totals", "grand total")
 
 _EMPTY = {"", "-", "–", "—", "na", "n/a", "#n/a", "null", "none", "undefined", "<na>"}
 _PLAIN = re.compile(r"[-+(]?[\d.,]+(e[-+]?\d+)?[%)]?", re.I)
@@ -108,7 +109,7 @@ def _sheet_rows(text: str, path: Path, needed: Sequence[str], optional: Sequence
     for line, cells in sheet.rows():
         place = f"line {line} of {path}"
         named = {name: cell for name, cell in zip(names, cells, strict=True) if name}
-        if any(cell.strip().lower() in _TOTALS for cell in (cells[0], *(named[name] for name in needed[:1]))):
+        if any(cell.strip().lower() in TOTALS for cell in (cells[0], *(named[name] for name in needed[:1]))):
             raise UsageError(f"{place} is a row of totals: remove it")
         yield Row(place, named, False)
 
@@ -254,7 +255,7 @@ class Numbers:
         """
         if not self._comma and cell[-1:].isdigit() and cell.replace(".", "", 1).isdecimal():
             return float(cell)
-        text = cell.strip().translate(_TIDIED).lower()
+        text = unicodedata.normalize("NFKC", cell).strip().translate(_TIDIED).lower()
         if text in _EMPTY:
             return None
         text = text.replace(".", "").replace(",", ".") if self._comma else text.replace(",", "")

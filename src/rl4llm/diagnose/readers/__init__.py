@@ -5,7 +5,9 @@ from __future__ import annotations
 import importlib
 import json
 import pkgutil
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -118,9 +120,15 @@ def objects(lines: Iterable[str]) -> Iterator[dict[str, Any] | None]:
 
 
 def read_objects(path: Path, log: RunLog) -> Iterator[dict[str, Any]]:
-    """The whole lines of a file of JSON Lines. The others are counted in a note."""
+    """The whole lines of a file of JSON Lines, or the items of a JSON list. Others are counted in a note."""
     damaged = 0
     with open_log(path) as file:
+        if re.match(r"\s*\[\s*\{", file.read(100)):
+            file.seek(0)
+            with suppress(ValueError, RecursionError):
+                yield from (row for row in json.load(file) if isinstance(row, dict))
+                return
+        file.seek(0)
         for row in objects(file):
             if row is None:
                 damaged += 1

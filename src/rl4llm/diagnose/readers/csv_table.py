@@ -18,7 +18,7 @@ from rl4llm.diagnose.readers import Head, Known, Reader, each_file
 from rl4llm.diagnose.table import LONG_NAMES, LONG_VALUE, NoFiguresError, RunLog, Table
 from rl4llm.errors import UsageError
 from rl4llm.plumbing.disk import read_text
-from rl4llm.plumbing.tables import Numbers, Sheet, cell_at, find_sheet
+from rl4llm.plumbing.tables import TOTALS, Numbers, Sheet, cell_at, find_sheet
 
 _TEXTS = {"prompt", "completion"}
 # A line of a log, which is no header however it is split.
@@ -129,9 +129,13 @@ def _read(path: Path, known: Known) -> Iterator[RunLog]:
 
 
 def _rows(sheet: Sheet, log: RunLog) -> Iterator[tuple[int, list[str]]]:
-    """Without the rule under a Markdown table's header."""
+    """Without a row of totals, or the rule under a Markdown table's header."""
     rows = sheet.rows(lambda line: log.note(f"{sheet.name} is cut off in line {line}, which is left out."))
-    return (row for row in rows if row[0] > sheet.header_line + 1 or "".join(row[1]).strip("-:= "))
+    for line, cells in rows:
+        if cells[0].strip().lower() in TOTALS:
+            log.note(f"Line {line} of {sheet.name} is a row of totals, and is left out.")
+        elif line > sheet.header_line + 1 or "".join(cells).strip("-:= "):
+            yield line, cells
 
 
 def _number(numbers: Numbers, sheet: Sheet, line: int, cell: str, log: RunLog) -> float | None:

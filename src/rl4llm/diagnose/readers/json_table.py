@@ -15,11 +15,13 @@ from rl4llm.diagnose.table import NoFiguresError, RunLog, Table, as_step
 from rl4llm.errors import UsageError
 from rl4llm.plumbing.disk import open_log
 
+# A comment or a code fence may come first.
+_START = re.compile(r'\s*(?:(?://|#|```).*\n\s*)*(?=\{\s*")')
 _KEY = re.compile(r'"([^"\\]{1,200})"\s*:')
 
 
 def _recognises(head: Head) -> bool:
-    if not re.match(r'\s*\{\s*"', head.text):
+    if not _START.match(head.text):
         return False
     named = any(map(head.names.meaning, _KEY.findall(head.text, 0, 100_000)[:2000]))
     by_step = re.search(r'\{\s*"\d+"\s*:', head.text)
@@ -29,7 +31,7 @@ def _recognises(head: Head) -> bool:
 def _read(path: Path, known: Known) -> list[RunLog]:
     try:
         with open_log(path) as file:
-            whole = json.load(file)
+            whole = _first_object(file.read())
     except (ValueError, RecursionError) as error:
         line = f" in line {error.lineno}" if isinstance(error, json.JSONDecodeError) else ""
         raise UsageError(f"{path.name} is cut off or is not JSON{line}, and cannot be read in part") from None
@@ -40,6 +42,11 @@ def _read(path: Path, known: Known) -> list[RunLog]:
         raise NoFiguresError(f"{path.name} holds no figures by step")
     del whole
     return table.logs()
+
+
+def _first_object(text: str) -> dict[str, Any]:
+    start = _START.match(text)
+    return json.JSONDecoder().raw_decode(text, start.end() if start else 0)[0]
 
 
 def _rows(whole: dict[str, Any], known: Known) -> Iterator[Mapping[str, Any]]:

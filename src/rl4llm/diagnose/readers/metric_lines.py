@@ -22,7 +22,7 @@ def _recognises(head: Head) -> bool:
     """A console log may hold a few lines of JSON too, and a whole file of JSON may be one line."""
     rows = list(islice(objects(head.text.split("\n")), 20))
     found = [row for row in rows if row]
-    if len(rows) == 1 and found:
+    if len(found) == 1 and len(rows) <= 3:
         return any(isinstance(value, int | float) for value in found[0].values()) and not _holds_rows(
             found[0]
         )

@@ -16,7 +16,9 @@ _BETWEEN = re.compile(r"[\s,]*")
 
 
 def _recognises(head: Head) -> bool:
-    return bool(_START.search(head.text))
+    """A list of responses is a dump."""
+    start = _START.search(head.text)
+    return bool(start and ('"' in start[0] or '"output"' not in head.text[:20_000]))
 
 
 def _read(path: Path, known: Known) -> list[RunLog]:

@@ -38,17 +38,17 @@ def _read(paths: Iterable[Path], known: Known) -> Iterator[RunLog]:
             step = row.get("step")
             if type(step) is not int or not 0 <= step < 2**53:
                 step = as_step(step) or named_step
-            figures = {
-                name: float(value)
-                for name, value in row.items()
-                if name not in _NOT_REWARDS
-                and (isinstance(value, float) or (isinstance(value, int) and abs(value) < 2**53))
-            }
+            numbers = ((name, _number(value)) for name, value in row.items() if name not in _NOT_REWARDS)
+            figures = {name: number for name, number in numbers if number is not None}
             prompt = str(row.get("input"))
             collected.add(step, group or prompt, prompt, str(row.get("output")), figures)
     if len(collected):
         _fill(log, collected, known)
     yield log
+
+
+def _number(value: object) -> float | None:
+    return float(value) if isinstance(value, bool) else as_number(value)
 
 
 def _episodes(rows: Iterable[dict[str, Any]], log: RunLog) -> Iterator[tuple[str | None, dict[str, Any]]]:
