@@ -255,6 +255,14 @@ def test_a_wandb_folder_holds_a_run_for_each_id(tmp_path):
     ]
 
 
+def test_verls_validation_before_training_has_only_the_lines_step(tmp_path):
+    rows = {
+        0: {"val-core/a/acc/mean@1": 0.5},
+        1: {"reward": 0.2, "training/global_step": 1, "val-core/a/acc/mean@1": 0.6},
+    }
+    assert diagnose(writers.console(tmp_path, rows)).runs[0].curves["evaluation/a"].steps.tolist() == [0, 1]
+
+
 def test_the_probes_log_cannot_rule_out_nan(tmp_path):
     writers.probe(tmp_path, {s: {"reward": r, "loss": 0.1} for s, r in enumerate(REWARDS.tolist(), 1)})
     assert "leaves out what is not finite" in reasons(diagnose(tmp_path).runs[0])["non-finite"]

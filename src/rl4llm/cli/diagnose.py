@@ -59,7 +59,7 @@ def diagnose(
         hints.append("The files hold the run's configuration, which --audit audits.")
     if out is None:
         hints.append("--out FOLDER writes a page with the curves.")
-    read = replace(result, unread=()).document()
+    read = replace(result, unread=()).document(sketches=True)
     shown = Document(read.title, [*read.blocks, *(Paragraph(hint, "quiet") for hint in hints)])
     deliver(result, json=json, out=out, shown=shown)
 

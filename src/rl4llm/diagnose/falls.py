@@ -13,6 +13,7 @@ from rl4llm.diagnose.noise import binned, error_of, trend_basis, windowed
 FEWEST = 15
 _SHORTEST = 4
 _MOST = 4
+_LONG = 5000
 # A fall is a collapse if it loses this share of the level, or half of what the run had gained.
 _DEPTH = 0.3
 # The chance, for one stretch, that is then divided among all the stretches searched.
@@ -110,11 +111,13 @@ def _deepest(values: Array, deep: Callable[[Array, Array], Array]) -> Fall | Non
     best, best_score = None, 0.0
     for width in np.unique(np.geomspace(_SHORTEST, count - _SHORTEST - 1, 4 * int(np.log(count))).round()):
         width = int(width)
-        starts = np.arange(_SHORTEST + 1, count - width + 1)
-        low = (sums[starts + width] - sums[starts]) / width
+        # In a long curve only every few starts are tried, and widening finds the true one.
+        starts = np.arange(count - width, _SHORTEST, -(width // 2 if count > _LONG else 1))[::-1]
+        at_start = sums[starts]
+        low = (sums[starts + width] - at_start) / width
         for reach in (max(width // 3, 8), 2 * width + 8):
             references = np.maximum(starts - reach, 0)
-            high = (sums[starts] - sums[references]) / (starts - references)
+            high = (at_start - sums[references]) / (starts - references)
             scores = np.where(
                 deep(high, low), (high - low) / np.sqrt(1 / width + 1 / (starts - references)), 0
             )

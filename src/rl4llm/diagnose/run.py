@@ -23,6 +23,7 @@ from rl4llm.errors import UsageError, whole
 from rl4llm.estimators.resolver import estimator
 from rl4llm.report.document import Block, Chart, Document, Heading, Paragraph
 from rl4llm.report.result import Result
+from rl4llm.report.terminal import to_text
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -46,9 +47,14 @@ class Diagnosis(Result):
     comparisons: tuple[Difference, ...] = ()
     unread: tuple[str, ...] = ()
 
-    def document(self) -> Document:
+    def document(self, *, sketches: bool = False) -> Document:
+        """The result as sentences, tables and figures.
+
+        Args:
+            sketches: Whether each finding's plot is a line of text, for a terminal, and not a figure.
+        """
         blocks: list[Block] = [Paragraph(f"Not read: {reason}") for reason in self.unread]
-        blocks += [block for run in self.runs for block in sentences.run_blocks(run)]
+        blocks += [block for run in self.runs for block in sentences.run_blocks(run, sketches)]
         if self.comparisons:
             blocks += [Heading("The runs compared"), *map(Paragraph, sentences.comparisons(self.comparisons))]
         if self._several_rewards:
@@ -70,13 +76,13 @@ class Diagnosis(Result):
                     rows.setdefault(step, {"run": run.path, "step": step})[name] = value
             yield from (rows[step] for step in sorted(rows))
 
-    def figure(self, run: int | None = None) -> Figure:
+    def figure(self, run: int = 0) -> Figure:
         """One run's curves, with its findings marked.
 
         Args:
-            run: Its place in `runs`. The default is the first.
+            run: Its place in `runs`.
         """
-        return sentences.drawn("run_figure", self.runs[whole("run", run or 0, 0, len(self.runs) - 1)])
+        return sentences.drawn("run_figure", self.runs[whole("run", run, 0, len(self.runs) - 1)])
 
     def overview(self) -> Figure:
         """The curves of the only run, or the rewards of several."""
@@ -103,6 +109,9 @@ class Diagnosis(Result):
         for at, prompts in listed.items():
             paths.append(prompts.write(folder / f"{f'run-{at}-' * (len(listed) > 1)}wasted-prompts.jsonl"))
         return paths
+
+    def __repr__(self) -> str:
+        return to_text(self.document(sketches=True))
 
     def _repr_html_(self) -> str:
         from rl4llm.report.style import inline_svg  # Matplotlib is slow to import.

@@ -11,6 +11,7 @@ import numpy as np
 
 from rl4llm.diagnose.columns import title_of
 from rl4llm.diagnose.results import Advantages, Difference, Estimate, Finding, Groups, PassRates, RunDiagnosis
+from rl4llm.diagnose.trend import FEWEST
 from rl4llm.report.document import (
     Block,
     Bullets,
@@ -44,15 +45,16 @@ def drawn(name: str, *arguments: Any) -> Figure:
     return getattr(figure, name)(*arguments)
 
 
-def run_blocks(run: RunDiagnosis) -> Iterator[Block]:
+def run_blocks(run: RunDiagnosis, sketches: bool) -> Iterator[Block]:
     """One run: its verdict, its findings, its levels, its groups, and what was and was not checked."""
     yield Heading(run.path)
     yield Paragraph(source(run), "quiet")
     yield Paragraph(verdict(run), _TONES[run.verdict])
     for at, finding in enumerate(run.findings):
         yield Paragraph(headline(finding), "warn")
-        yield Paragraph(sketch(finding), "quiet")
-        if at < _MOST_CHARTS:
+        if sketches:
+            yield Paragraph(sketch(finding), "quiet")
+        elif at < _MOST_CHARTS:
             yield Chart(
                 partial(drawn, "finding_figure", run, finding),
                 f"{title_of(finding.figure)}, {steps(finding)} shaded",
@@ -101,7 +103,8 @@ def _levels(run: RunDiagnosis) -> Table:
         ]
         for each in run.levels[:_MOST_LEVELS]
     ]
-    return Table(("figure", "column", "at the start", "at the end"), rows, (0, 1))
+    part = " fifth" * any(each.values >= FEWEST for each in run.levels)
+    return Table(("figure", "column", f"first{part}", f"last{part}"), rows, (0, 1))
 
 
 def source(run: RunDiagnosis) -> str:

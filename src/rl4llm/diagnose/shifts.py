@@ -24,16 +24,17 @@ class Shift:
     returns: bool
 
 
-def shift(values: Array, factor: float, offset: float = 0.0) -> Shift | None:
+def shift(values: Array, factor: float, offset: float = 0.0, caution: float = 1.0) -> Shift | None:
     """The clearest move by `factor`, up or down, in `FEWEST` or more positive values plus `offset`.
 
-    Every window is tried, of 3 values, 6, 12 and so on, against every earlier one. The two must differ by the
-    factor, and by its root after each has been moved towards the other by its noise. A mere return, from a
-    spike or a dip to where the curve had mostly been, is no shift.
+    Every window is tried, of 3 values, 6, 12 and so on, against every earlier one. Each is moved towards the
+    other by `caution` times what noise could do to it. Their logarithms must then still differ by 60% of the
+    factor's, and by all of it after a quarter of that move. A mere return, from a spike or a dip to where the
+    curve had mostly been, is no shift.
     """
     lifted = np.maximum(values + offset, 1e-3 * max(np.abs(values).max(), 1e-300))
     logs, least = np.log(lifted) * np.sign(np.log(factor)), abs(np.log(factor))
-    count, errors = len(values), _window_errors(logs)
+    count, errors = len(values), {width: caution * error for width, error in _window_errors(logs).items()}
     # A running median of three, so that one wild step moves no window.
     logs = np.pad(np.median([logs[:-2], logs[1:-1], logs[2:]], 0), 1, "edge")
     # For each position: the lowest window that ends by it, with its margin, and where that window lies.
@@ -45,12 +46,13 @@ def shift(values: Array, factor: float, offset: float = 0.0) -> Shift | None:
         lower = np.flatnonzero(best + margin < ceiling[width:])
         ceiling[lower + width] = best[lower] + margin
         lowest[:, lower + width] = best[lower], starts[lower], starts[lower] + width
-    usual, found, most = _usual(logs), None, least / 2
+    usual, found, most = _usual(logs), None, 0.6 * least
     for width, margin in errors.items():
         means = windowed(logs, width)
         early = slice(len(means))
-        far = (means - lowest[0, early] >= least) & (means - usual[early] >= least / 2)
-        gaps = np.where(far, means - margin - ceiling[early], -np.inf)
+        seen, sure = means - lowest[0, early], means - margin - ceiling[early]
+        far = (0.75 * seen + 0.25 * sure >= least) & (means - usual[early] >= least / 2)
+        gaps = np.where(far, sure, -np.inf)
         if gaps[at := int(gaps.argmax())] > most:
             most, found = gaps[at], (slice(*map(int, lowest[1:, at])), slice(at, at + width))
     if found is None:

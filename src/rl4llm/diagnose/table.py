@@ -332,8 +332,8 @@ class _Clock:
         self.steps = np.arange(1.0, count + 1) if self.key is None else columns[self.key]
         for key in ranked[1:] if self.key else ():
             # Rows of one file may spell the step differently, as an evaluation's often does.
-            apart = not (~np.isnan(self.steps) & ~np.isnan(columns[key])).any()
-            if "global_step" in key or (apart and "step" in key.lower()):
+            agrees = not (np.abs(self.steps - columns[key]) > 0).any()
+            if "global_step" in key or (agrees and "step" in key.lower()):
                 self.steps = np.where(np.isnan(self.steps), columns[key], self.steps)
         with np.errstate(invalid="ignore"):
             self.steps = np.where(

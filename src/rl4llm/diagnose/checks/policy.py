@@ -15,12 +15,14 @@ from rl4llm.diagnose.checks.base import (
     planted,
     too_noisy,
 )
-from rl4llm.diagnose.noise import windowed
+from rl4llm.diagnose.noise import binned, windowed
 from rl4llm.report.document import figure
 
 _TRUNCATED = 0.2
 # Nats a token: a KL that matters if it grew suddenly, and one that matters however it grew.
 _NOTABLE_KL, _LARGE_KL = 0.1, 0.5
+# The level that a jump must pass, its ratio, and whether it may be gradual.
+_JUMPS = ((_NOTABLE_KL, 10, True), (2 * _NOTABLE_KL, 5, False), (0.04, 20, False))
 
 
 def _moves(
@@ -39,6 +41,12 @@ def _moves(
         )
         return
     logged.need_to_the_end(name)
+    coarse, edges = binned(curve.values, 40)
+    if maybe := shifts.shift(coarse, factor, offset, caution=0.4):
+        raise CannotCheckError(
+            f"{name} goes from {figure(maybe.before)} to {figure(maybe.after)} near step "
+            f"{curve.steps[edges[maybe.last]]}, which its noise could also do (log means over more responses)"
+        )
     large = max(factor**2, 3) if factor > 1 else factor**2
     if not shifts.shift(planted(curve.values, large, -offset), factor, offset):
         raise too_noisy(name, f"a change by a factor of {max(large, 1 / large):.0f}")
@@ -199,17 +207,18 @@ def _nats(before: float, after: float) -> str:
     "beta (TRL) or kl_loss_coef (verl); `rl4llm audit` says which KL the loss really penalises.",
 )
 def kl_growth(logged: Logged) -> Iterator[Found]:
-    """The KL jumps tenfold to over 0.1 nats a token and stays there.
+    """The KL jumps tenfold to 0.1 nats a token or more, and stays.
 
-    Or its running median passes 0.1 at five times its usual level, or 0.5 at three times its first. The KL
-    grows in every run, and its single steps are wild, so neither steady growth nor a spike counts.
+    In one step, fivefold to 0.2 or twentyfold to 0.04 will do. Or its running median passes 0.1 at ten times
+    its usual level, 0.3 at five times, or 0.5 at three times its first. The KL grows in every run, and its
+    single steps are wild, so neither a creep nor a spike counts.
     """
     kl = logged.need("kl", 6)
     if not kl.values.any():
         raise CannotCheckError(
             "the KL is 0 on every step, as it is with no reference model (give the KL term a weight)"
         )
-    if jump := _jump(kl.values):
+    if jump := next(filter(None, (_jump(kl.values, *rule) for rule in _JUMPS)), None):
         first, last, before, after = jump
         evidence = f"The KL to the reference jumps from {_nats(before, after)}, and stays there."
     elif growth := _growth(kl.values):
@@ -226,22 +235,29 @@ def kl_growth(logged: Logged) -> Iterator[Found]:
     yield Found(kl.steps[first], kl.steps[last], "kl", evidence)
 
 
-def _jump(kl: Array) -> tuple[int, int, float, float] | None:
-    """A lasting rise that is quick beside the calm before it: its two positions and two levels."""
-    above = np.where(kl >= _NOTABLE_KL, 1, -1)
-    crossed = int(np.cumsum(np.append(0, above)).argmin())
+def _jump(kl: Array, least: float, ratio: float, gradual: bool) -> tuple[int, int, float, float] | None:
+    """A lasting rise by `ratio` to over `least`: its first and last positions, and its two levels.
+
+    It takes two steps at most or, if it may be `gradual`, no longer than the calm before it.
+    """
+    crossed = int(np.cumsum(np.append(0, np.where(kl >= least, 1, -1))).argmin())
     if not 0 < crossed <= len(kl) - 3:
         return None
-    level = float(np.median(kl[crossed:][: max(5, len(kl) // 10)]))
-    calm = np.flatnonzero(kl[:crossed] <= level / 10)
-    if level < _NOTABLE_KL or not len(calm):
+    span = max(5, len(kl) // 10)
+    level = float(np.median(kl[crossed:][:span]))
+    calm = np.flatnonzero(kl[:crossed] <= level / (ratio if gradual else ratio / 2))
+    if level < least or not len(calm):
         return None
     first = int(calm[-1]) + 1
-    before = float(np.median(kl[:first][-max(5, len(kl) // 10) :]))
-    quick = crossed - first <= min(first, max(3, len(kl) // 8))
-    # From a KL of zero, any steep start is tenfold.
-    abrupt = first >= 3 or kl[first] >= 0.6 * level
-    return (first, len(kl) - 1, before, level) if quick and abrupt and before <= level / 10 else None
+    before = float(np.median(kl[:first][-span if gradual else -5 :]))
+    quick = crossed - first <= (min(first, max(2, len(kl) // 8)) if gradual else 1)
+    # From a KL of zero any steep start is tenfold, so an early jump must be whole at once and then level.
+    whole = gradual and kl[first] >= 0.6 * level and np.median(kl[len(kl) // 2 :]) <= 1.5 * level
+    return (
+        (first, len(kl) - 1, before, level)
+        if quick and (first >= 4 or whole) and before <= level / ratio
+        else None
+    )
 
 
 def _growth(kl: Array) -> tuple[int, int, float, float] | None:
@@ -252,7 +268,7 @@ def _growth(kl: Array) -> tuple[int, int, float, float] | None:
         return None
     # The median of steady growth is half of its end.
     usual = np.median(medians[:top])
-    sudden = medians[top] >= 5 * usual and top >= 3
+    sudden = medians[top] >= (5 if medians[top] >= 3 * _NOTABLE_KL else 10) * usual and top >= 3
     if not sudden and not (medians[top] >= _LARGE_KL and medians[top] >= 3 * medians[0]):
         return None
     edges = np.cumsum([0, *map(len, blocks)])
