@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from rl4llm.probe.log import append_record
-from rl4llm.trainers.stand_ins import stand_ins
+from rl4llm.usercode.stubs import stubbed_for
 
 
 def verl_module(name):
@@ -91,7 +91,7 @@ def wandb_csv(folder, rows):
 def _verl_dumper():
     """The trainer's module imports a data loader and servers that its writer never calls."""
     verl_module("utils.tracking")
-    with stand_ins("verl", ("torchdata", "cachetools", "uvicorn", "fastapi")):
+    with stubbed_for("verl", ("torchdata", "cachetools", "uvicorn", "fastapi")):
         return verl_module("trainer.ppo.ray_trainer").RayPPOTrainer._write_generations
 
 

@@ -50,8 +50,8 @@ def _moves(
     large = max(factor**2, 3) if factor > 1 else factor**2
     if not shifts.shift(planted(curve.values, large, -offset), factor, offset):
         raise too_noisy(name, f"a change by a factor of {max(large, 1 / large):.0f}")
-    last, before = curve.values[-2:] + offset, curve.values[-12:-2] + offset
-    sudden = last[-1] > large * before.max() if factor > 1 else last[-1] < large * before.min()
+    last, before = curve.values[-1] + offset, curve.values[-12:-2] + offset
+    sudden = last > factor * before.max() if factor > 1 else last < factor * before.min()
     if sudden:
         raise CannotCheckError(
             f"{name} jumps to {figure(curve.values[-1])} at the very end, too late to tell from a stray step "
