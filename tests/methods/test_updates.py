@@ -157,7 +157,19 @@ def test_sampled_variance_is_unbiased_and_knows_its_error():
     variance, stderr = sampled_variance(still.method, still.cohort, 0)
     exact = still.method.variance(0, still.at)
     assert (np.abs(variance.mean(0) - exact) < 4 * variance.std(0) / np.sqrt(SEEDS)).all()
-    np.testing.assert_allclose(np.sqrt((stderr**2).mean(0)), variance.std(0), rtol=0.2)
+    # It is widened for few and skewed draws, so that 1.96 of it cover the truth.
+    np.testing.assert_allclose(np.sqrt((stderr**2).mean(0)), 1.3 * variance.std(0), rtol=0.2)
+    assert (np.abs(variance - exact) < 1.96 * stderr).mean() > 0.9
+
+
+def test_the_error_of_a_variance_under_heavy_weights_covers_the_truth():
+    still = Still("rloo(ratio=sequence, beta=0)", make_task("eos", **SMALL))
+    old = still.policy.with_params(
+        still.policy.params + np.random.default_rng(4).normal(0, 1.5, still.policy.params.shape)
+    )
+    at = replace(still.at, old=old, sampler=old)
+    variance, stderr = np.swapaxes([still.method.weighted_variance(0, at, seed) for seed in range(30)], 0, 1)
+    assert (np.abs(variance - still.method.variance(0, at)) < 1.96 * stderr).mean() >= 0.9
 
 
 @pytest.mark.parametrize(

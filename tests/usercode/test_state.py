@@ -130,7 +130,7 @@ def test_a_function_with_no_state_gets_no_copies(load):
         "f = lambda x: L.debug('') or T[0]"
     )
     copies = Copies([f], [0, 1, 2])
-    assert steps(copies, f, 2) == [[1.0] * 3] * 2
+    assert steps(copies, f, 2) == [[1.0]] * 2
     assert copies.each is None
     assert Copies([load("import numpy\nf = lambda x: numpy.mean(x)")], [0, 1]).run(
         lambda i: (i, is_tended())

@@ -15,11 +15,6 @@ from rl4llm.methods.own_code import OwnCode
 CANCELLED = 1e-12
 
 
-def variance_draws(responses: int) -> int:
-    """How many gradients are drawn where their variance has no exact route. Large batches need fewer."""
-    return 32 if responses <= 64 else 8
-
-
 @dataclass(frozen=True, eq=False)
 class Context:
     """What a method is built for."""
@@ -115,4 +110,8 @@ class Method(ABC):
 
     def variance(self, index: int, at: Policies) -> Array | None:
         """The exact variance of one group's gradient on each prompt, or None if it has to be sampled."""
+        return None
+
+    def weighted_variance(self, index: int, at: Policies, seed: int) -> tuple[Array, Array] | None:
+        """A sampled variance and its standard error, where importance weights need more than plain draws."""
         return None

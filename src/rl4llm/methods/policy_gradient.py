@@ -26,7 +26,7 @@ from rl4llm.methods.controls import BestTables, LearnedTables, Tables
 from rl4llm.methods.critics import Critic, StateCritic
 from rl4llm.methods.method import Context, Method
 from rl4llm.methods.own_code import OwnCode, code_of
-from rl4llm.methods.variance import exact_variance
+from rl4llm.methods.variance import exact_variance, tilted_variance
 from rl4llm.metrics import no_signal_rate
 from rl4llm.usercode.state import Snapshot, untouched
 
@@ -393,13 +393,22 @@ class PolicyGradient(Method):
         # Summing over the rest of a batch can take seconds, which is too long for every seed and record.
         if self.no_route[index] or (self.rest and self.rest.whole) or (self.code and self.code.varies):
             return None
-        control = (
-            self.controls.learner.table(index) if isinstance(self.controls, LearnedTables) else self.control
-        )
         try:
             with self._undisturbed() as before:
-                found = exact_variance(self._bound(index, at, control), self.context.group_size)
+                found = exact_variance(self._in_use(index, at), self.context.group_size)
                 return None if before and before.remembered else found
         except NoRoute:
             self.no_route[index] = True
             return None
+
+    def weighted_variance(self, index: int, at: Policies, seed: int) -> tuple[Array, Array] | None:
+        weighted = not at.on_policy and any(rule.importance for rule, _, _ in self.estimator.rules)
+        if not weighted or (self.rest and self.rest.whole) or (self.code and self.code.varies):
+            return None
+        with self._undisturbed():
+            return tilted_variance(self._in_use(index, at), self.context.group_size, seed)
+
+    def _in_use(self, index: int, at: Policies) -> BoundEstimator:
+        """With the control of the seed's coming step."""
+        learned = self.controls.learner.table(index) if isinstance(self.controls, LearnedTables) else None
+        return self._bound(index, at, learned or self.control)

@@ -83,13 +83,18 @@ class Recorder:
         return figures
 
     def _variance(self, cohort: Cohort, step: int) -> tuple[Array, Array]:
-        exact = [self.method.variance(index, at) for index, at in enumerate(cohort.views())]
-        shape = (len(cohort), self.task.n_prompts)
-        sampled = any(own is None for own in exact)
-        variance, stderr = sampled_variance(self.method, cohort, step) if sampled else np.zeros((2, *shape))
-        for index, own in enumerate(exact):
-            if own is not None:
-                variance[index], stderr[index] = own, 0.0
+        method, found = self.method, {}
+        for index, at in enumerate(cohort.views()):
+            if (exact := method.variance(index, at)) is not None:
+                found[index] = exact, np.zeros(exact.shape)
+            elif sampled := method.weighted_variance(index, at, method.context.seeds[index] * 2**32 + step):
+                found[index] = sampled
+        shape = (2, len(cohort), self.task.n_prompts)
+        variance, stderr = (
+            np.zeros(shape) if len(found) == len(cohort) else sampled_variance(method, cohort, step)
+        )
+        for index, own in found.items():
+            variance[index], stderr[index] = own
         return variance, stderr
 
     def run(self) -> Run:

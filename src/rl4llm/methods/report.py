@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from rl4llm.estimators.estimator import LARGE_BATCH
-from rl4llm.methods.method import variance_draws
 from rl4llm.report.document import Chart, Details, Document, Paragraph, Table, figure
 
 if TYPE_CHECKING:
@@ -225,8 +224,6 @@ def training_notes(training: Training) -> list[str]:
     notes.append(f"Figures are exact for the final policy: the mean over {over}{spread}.")
     if any(run.steps[-1] and not run.final("kl_to_optimal") for run in runs if "kl_to_optimal" in run.curves):
         notes.append("A KL of 0 is one too small to tell from rounding.")
-    noisy = [run for run in runs if "variance_stderr" in run.curves]
-    for draws in sorted({variance_draws(run.responses) for run in noisy}):
-        named = ", ".join(run.method for run in noisy if variance_draws(run.responses) == draws)
-        notes.append(f"The gradient variance of {named} is sampled, from {draws} gradients a seed.")
+    if noisy := [run.method for run in runs if "variance_stderr" in run.curves]:
+        notes.append(f"The gradient variance of {', '.join(noisy)} is sampled.")
     return notes

@@ -4,15 +4,17 @@ import numpy as np
 
 from rl4llm.core.arrays import Array
 from rl4llm.estimators.bound import BoundEstimator
-from rl4llm.exact.engine import any_route, is_linear
+from rl4llm.exact.engine import any_route, is_linear, measure
+from rl4llm.exact.figures import error_of_mean, jackknife_error
 from rl4llm.exact.group.weighing import Weighing, seconds_per_group
 from rl4llm.exact.response.base import TaskPolicies
 from rl4llm.exact.results import NoRoute
 from rl4llm.exact.rounding import errors_of
 from rl4llm.methods.cohort import Cohort
-from rl4llm.methods.method import Method, variance_draws
+from rl4llm.methods.method import Method
 
 _MEASURING_STREAM = 1
+TILTED_GROUPS = 256
 # The most work for one variance, and the least seconds that weighing one group is forecast to take.
 MAX_PRODUCTS, MAX_SECONDS, QUICKEST_GROUP = 2e7, 0.25, 1e-5
 # A variance is kept if its rounding error is under this share of it. Otherwise it is 0, if it is surely tiny.
@@ -33,6 +35,23 @@ def exact_variance(bound: BoundEstimator, size: int) -> Array | None:
     return None if (lost & (variance + error > TINY)).any() else np.where(lost, 0.0, variance)
 
 
+def tilted_variance(bound: BoundEstimator, size: int, seed: int) -> tuple[Array, Array]:
+    """Per prompt, with its standard error, which is NaN where the engine does not trust so few samples.
+
+    Under importance weights most of the variance lies in groups that plain draws miss. The engine seeks them.
+    """
+    setting = TaskPolicies(bound.task, bound.policies)
+    found = measure(setting, bound.estimator, size, "sampled", TILTED_GROUPS, seed, twin=False)
+    assert found.draws is not None
+    stderr = jackknife_error([each.variance for each in found.draws.jackknife()])
+    return found.variance, np.where((stderr > 0) & (found.doubt is None), stderr, np.nan)
+
+
+def variance_draws(responses: int) -> int:
+    """How many gradients are drawn where their variance has no exact route. Large batches need fewer."""
+    return 32 if responses <= 64 else 8
+
+
 def sampled_variance(method: Method, cohort: Cohort, step: int) -> tuple[Array, Array]:
     """The variance of one group's gradient and its standard error, each (seed, prompt).
 
@@ -45,5 +64,5 @@ def sampled_variance(method: Method, cohort: Cohort, step: int) -> tuple[Array, 
     for pair in range(draws // 2):
         one, other = (cohort.gradients(method.measured(cohort, streams, step + 2 * pair + k)) for k in (0, 1))
         halves[..., pair] = ((one - other) ** 2).sum((-2, -1)) / 2
-    stderr = halves.std(-1, ddof=1) / np.sqrt(halves.shape[-1])
+    stderr = error_of_mean(np.moveaxis(halves, -1, 0))
     return halves.mean(-1), np.where(stderr > 0, stderr, np.nan)

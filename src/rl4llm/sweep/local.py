@@ -29,21 +29,25 @@ def run_locally(cells: Sequence[Cell], workers: int) -> Generator[tuple[Cell, Ou
         pools = [_pool(scratch) for _ in range(min(workers, len(cells)))]
         idle = list(range(len(pools)))
         try:
-            while waiting or running:
+            finished: list[tuple[Cell, Outcome]] = []
+            while waiting or running or finished:
                 while waiting and idle:
                     place, (cell, attempt) = idle.pop(), waiting.popleft()
                     running[_submit(pools[place], cell)] = place, cell, attempt
+                # Only now, so that no worker waits while an outcome is saved.
+                while finished:
+                    yield finished.pop()
                 for future in wait(running, return_when=FIRST_COMPLETED).done:
                     place, cell, attempt = running.pop(future)
                     idle.append(place)
                     if not isinstance(future.exception(), BrokenExecutor):
-                        yield cell, future.result()
+                        finished.append((cell, future.result()))
                         continue
                     pools[place] = _pool(scratch)
                     if attempt < ATTEMPTS:
                         waiting.appendleft((cell, attempt + 1))
                     else:
-                        yield cell, CRASHED
+                        finished.append((cell, CRASHED))
         finally:
             for pool in pools:
                 pool.shutdown(kill_workers=True)

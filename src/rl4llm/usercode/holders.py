@@ -11,6 +11,7 @@ import enum
 import importlib.util
 import os
 import random
+import re
 import site
 import sys
 import sysconfig
@@ -37,6 +38,7 @@ MISSING = Ellipsis
 # Libraries whose instances keep all that they know in plain attributes.
 OPEN_CLASSES = ("builtins", "collections", "types", "argparse", "torch.nn", "torch.optim")
 _SHARED_LIBRARIES = {"builtins", "functools", "numpy", "scipy", "torch", "rl4llm", "unittest"}
+_EDITING = re.compile(r"(append|extend|pop).*|add|insert|remove|discard|clear|update|fill|copyto|.*[^_]_")
 PACKAGE = os.path.dirname(os.path.dirname(os.path.realpath(__file__)))
 
 # What a holder keeps other than objects: something that JSON can hold, and an array.
@@ -455,6 +457,17 @@ def assigns(function: FunctionType) -> bool:
         step.opname in ("STORE_GLOBAL", "STORE_ATTR")
         or (step.opname == "STORE_DEREF" and step.argval in function.__code__.co_freevars)
         or (step.opname.startswith("LOAD_") and step.argval in ("setattr", "globals", "vars", "__dict__"))
+        for step in steps
+    )
+
+
+def edits(function: FunctionType) -> bool:
+    """Whether its code assigns to an item, works in place, or calls a method whose name says that it does."""
+    steps = (step for each in _nested(function.__code__) for step in dis.get_instructions(each))
+    return any(
+        step.opname.startswith(("STORE_S", "DELETE_"))
+        or (step.opname == "BINARY_OP" and step.argrepr.endswith("="))
+        or (step.opname in ("LOAD_ATTR", "LOAD_METHOD") and _EDITING.fullmatch(step.argval))
         for step in steps
     )
 

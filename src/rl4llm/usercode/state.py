@@ -24,6 +24,7 @@ from rl4llm.usercode.holders import (
     Data,
     Kind,
     assigns,
+    edits,
     global_dice,
     reach,
     reseed,
@@ -181,8 +182,8 @@ def is_tended() -> bool:
 class Copies:
     """One copy of some functions' state for each seed of a run. Between uses they are as the user left them.
 
-    Until a call is seen to change something there is nothing to copy. If they have nowhere to keep
-    state, one call serves all seeds.
+    Until a call is seen to change something there is nothing to copy. If their code looks as if it
+    changes nothing, one call serves all seeds.
 
     Args:
         roots: the functions.
@@ -197,7 +198,9 @@ class Copies:
         self.seeds = seeds
         self.start = self._outer = Snapshot(*roots)
         self.each: list[Snapshot] | None = None
-        self._apart = self.start.may_remember
+        functions = (each.holder for each in self.start.held.values() if each.kind is FUNCTION)
+        called = (function for function in functions if not function.__name__.endswith("_init__"))
+        self._apart = self.start.may_remember and any(assigns(each) or edits(each) for each in called)
 
     def run(self, work: Callable[[int | None], Any], measuring: int | None = None) -> list[Any]:
         """`work(index)` in each seed's own state, or `[work(None)]` where one call serves all.
