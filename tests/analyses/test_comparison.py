@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import rl4llm
-from rl4llm.analyses.verdicts import best_sizes, notes, sentences
+from rl4llm.analyses.verdicts import best_sizes, bias, notes, sentences
 
 
 def said(comparison):
@@ -175,3 +175,10 @@ def test_a_function_that_keeps_state_starts_each_measurement_afresh():
     among = rl4llm.compare(running, length=2, group_size=[2, 4], samples=32).row("running", group_size=4)
     assert (among.exact, seen) == (False, [])
     assert among == rl4llm.compare(running, length=2, group_size=4, samples=32).row("running")
+
+
+def test_a_bias_that_only_all_prompts_together_show_is_not_called_unbiased():
+    cell = rl4llm.compare("rloo", length=2).cells[0]
+    errors = [0.08, 0.08, 0.08, 0.08, 0.04]
+    drawn = cell.changed({"exact": False, "scale": 0.87, "stderr": {"scale": each}} for each in errors)
+    assert bias(drawn) == "right direction within sampling error, 0.870±0.04 of the size of the true gradient"

@@ -174,8 +174,11 @@ def _views(cell: Cell) -> Iterator[tuple[str, list[Mapping[str, Any]]]]:
 def _details(comparison: Comparison) -> Table:
     """One line per row, with every figure that applies to some."""
     labels = {"G": lambda row: str(row.group_size), **_labels(comparison.cells)}
-    views = [(row, row.estimator, row.to_dict()) for row in comparison.rows]
-    views = [each for row, *own in views for each in [(row, *own), (row, AS_A_TABLE, row.table)] if each[2]]
+    views: list[tuple[Row, str, Mapping[str, Any]]] = []
+    for row in comparison.rows:
+        views.append((row, row.estimator, row.to_dict()))
+        if row.table:
+            views.append((row, AS_A_TABLE, row.table))
     optional = (name for name in _OPTIONAL if any(own.get(name) is not None for *_, own in views))
     names = [*HEADLINE, *COST, *optional]
     reward = (

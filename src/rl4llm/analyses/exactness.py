@@ -1,8 +1,9 @@
 """What change would make a sampled row exact. Each candidate is tried, so the advice holds."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from rl4llm.exact.group.weighing import Weighing, seconds_per_group
 from rl4llm.exact.response.base import TaskPolicies
 from rl4llm.exact.results import Random
 from rl4llm.options import OPTIONS
+from rl4llm.plumbing.spelling import canonical
 from rl4llm.tasks.catalogue import TASKS
 from rl4llm.usercode.state import untouched
 
@@ -71,16 +73,16 @@ def _candidates(
     """One flag at a time, then the strongest of several together."""
     sizes = [{"group_size": each} for each in _SIZES if estimator.min_group <= each < size]
     # Only a built-in table is cheap to build again.
-    built_in = (
-        isinstance(conditions.task, str) and conditions.task in TASKS and not setting.policies.current.about
-    )
+    named = isinstance(conditions.task, str) and canonical(conditions.task) in TASKS
+    built_in = named and not setting.policies.current.about
     lengths = [{"length": each} for each in _LENGTHS if built_in and each < setting.task.language.length]
     draws = [{"draw": INDEPENDENT}] * (conditions.draw != INDEPENDENT)
     # One group is a poor stand-in for a batch, so it is offered only where the large batch must be drawn.
     limits = (math.inf, 1) if estimator.others_shown else (math.inf,)
     batches = [{"groups_per_batch": each} for each in limits if estimator.batch not in (None, each)]
     terms = [{"kl": "k3-loss", "beta": estimator.beta}] * bool(estimator.reward_kl)
-    yield from (*batches[:1], *sizes, *lengths, *batches[1:], *terms, *draws)
+    single: list[Sequence[Mapping[str, Any]]] = [batches[:1], sizes, lengths, terms, draws, batches[1:]]
+    yield from chain(*single)
     together: dict[str, Any] = {}
     for group in (batches, sizes, lengths, draws):
         if group and len(together := together | group[-1]) > 1:

@@ -344,9 +344,9 @@ def _gain(row: Row, usual: Row) -> dict[str, Any]:
 def _by_row(arrays: Mapping[str, Array], names: Sequence[str]) -> list[dict[str, Any]]:
     """These arrays' entries for each row, with None for any that is not finite."""
     table = np.array([arrays[name] for name in names])
-    return [
-        dict(zip(names, row, strict=True)) for row in np.where(np.isfinite(table), table, None).T.tolist()
-    ]  # type: ignore[call-overload]
+    cells = table.astype(object)
+    cells[~np.isfinite(table)] = None
+    return [dict(zip(names, row, strict=True)) for row in cells.T.tolist()]
 
 
 def _entries(found: Figures, names: Sequence[str]) -> list[dict[str, Any]]:

@@ -59,7 +59,7 @@ def bias(cell: Cell) -> str:
     """How the expected update differs from the true gradient, as a clause that can follow the name."""
     rows = [row for row in cell.prompts if row.scale is not None]
     if not rows:
-        return f"its bias is undefined, since {cell.prompts[0].reason}"
+        return f"its bias is {'undefined' if cell.overall.exact else 'unknown'}, since {cell.prompts[0].reason}"
     if len(rows) == len(cell.prompts):
         return _bias(rows, cell.overall)
     return f"{_bias(rows, cell.overall)} (judged on {_prompts(rows)} only)"
@@ -70,8 +70,8 @@ def _bias(rows: Sequence[Row], overall: Row) -> str:
         return "its expected update is zero, so it learns nothing"
     aimed = [(row.cosine, row) for row in rows if row.cosine is not None]
     if len(aimed) < len(rows) and not overall.exact:
-        scale = figure(overall.scale, overall.error("scale") or None)
-        return "its direction is too noisy to judge" + f", and its scale is {scale}" * (scale != "-")
+        shown = figure(overall.scale, overall.error("scale") or None)
+        return "its direction is too noisy to judge" + f", and its scale is {shown}" * (shown != "-")
     astray = [pair for pair in aimed if not _equals(pair[1], "cosine", 1)]
     weighting = _weighting(rows)
     within = "" if overall.exact or overall.exact_mean else " within sampling error"
@@ -83,10 +83,15 @@ def _bias(rows: Sequence[Row], overall: Row) -> str:
         return names(clauses) if len(clauses) < 3 else f"{', '.join(clauses[:-1])}, and {clauses[-1]}"
     if weighting:
         return f"right direction on each prompt{within}, but {weighting}"
-    if all(_equals(row, "scale", 1) for row in rows):
+    # A bias that each prompt's error hides can show in all of them together.
+    shows = within and overall.scale is not None and abs(overall.scale - 1) > 2 * overall.error("scale")
+    if all(_equals(row, "scale", 1) for row in rows) and not shows:
         return f"unbiased{within}"
     scale = sum(row.scale or 0.0 for row in rows) / len(rows)
-    size = f"{_unlike_one(scale)} {'of' if scale < 1 else 'times'} the size of the true gradient"
+    shown = _unlike_one(scale)
+    if within and overall.scale is not None:
+        scale, shown = overall.scale, figure(overall.scale, overall.error("scale"))
+    size = f"{shown} {'of' if scale < 1 else 'times'} the size of the true gradient"
     return f"right direction{within}, {size}"
 
 
@@ -106,7 +111,7 @@ def _weighting(rows: Sequence[Row]) -> str | None:
     rates = [row.pass_rate for row in rows]
     hardest = [pair for pair in uneven if pair[1].pass_rate == min(rates) < max(rates) - 1e-9]
     weight, row = (hardest or [max(uneven, key=lambda pair: abs(pair[0] - 1))])[0]
-    subject = "the hardest prompt" if hardest else f"prompt {row.prompt}"
+    subject = "the hardest prompt" if hardest else f"one prompt ({row.prompt})"
     return f"weights {subject} {_unlike_one(weight)} times the others"
 
 
@@ -283,7 +288,7 @@ def _costs(comparison: Comparison) -> Iterator[str]:
         row = cell.overall
         if kept := [each.kept for each in cell.prompts if each.kept]:
             yield (
-                f"{subject(cell, comparison.cells)} keeps as few as {min(kept):.1%} of a prompt's groups. "
+                f"{subject(cell, comparison.cells)} keeps as few as {figure(100 * min(kept))}% of a prompt's groups. "
                 "Its figures are per kept group, and it is ranked with the discarded rollouts counted."
             )
         if cell.estimator.rollouts(row.group_size) > row.group_size:
@@ -384,7 +389,7 @@ def _reinforce_surprise(comparison: Comparison) -> Iterator[str]:
     for cell in _peers(first, comparison.cells):
         row, estimator = cell.prompts[easiest], cell.estimator
         if estimator.aggregation == TOKEN_SUM and not (
-            estimator.beta or estimator.control or estimator.whiten
+            estimator.beta or estimator.control or estimator.whiten or estimator.whole_loss
         ):
             if estimator.advantage == Reward():
                 plain.append(row.useful_snr or 0.0)

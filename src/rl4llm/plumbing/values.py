@@ -6,8 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from rl4llm.errors import UsageError, flag, number, unknown, whole
-from rl4llm.plumbing.spelling import canonical, parse_value
-from rl4llm.usercode.loading import names_a_file
+from rl4llm.plumbing.spelling import canonical, name_of, parse_value
 
 # Takes the key as it was written, and one of its values.
 Reader = Callable[[str, Any], Any]
@@ -16,6 +15,8 @@ MAX_SEVERAL = 256
 _RANGE = re.compile(r"([0-9]{1,18})\s*\.\.\s*([0-9]{1,18})")
 _WHOLE_NUMBERS = re.compile(r"(0|[1-9][0-9]*)(\s*,\s*(0|[1-9][0-9]*))+")
 _SEPARATED = re.compile(r"[-+−]?[0-9.]+(e[-+]?[0-9]+)?([,'\s]+[-+−]?[0-9.]+(e[-+]?[0-9]+)?)+,?", re.I)
+# A file or a module has a dot, a colon or a slash in its name.
+_BUILT_IN = re.compile(r"[^.:/\\]*")
 _TRUTHS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 
 
@@ -88,7 +89,8 @@ def spelling(key: str, value: Any) -> str:
     """A built-in name in its one form, with its options as written, or a user's file as it stands."""
     spelled = text(key, value)
     name, bracket, options = spelled.partition("(")
-    return spelled if names_a_file(spelled) else canonical(name.strip()) + bracket + options
+    built_in = _BUILT_IN.fullmatch(name_of(spelled))
+    return canonical(name.strip()) + bracket + options if built_in else spelled
 
 
 def name_or_none(key: str, value: Any) -> str:

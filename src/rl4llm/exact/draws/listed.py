@@ -113,7 +113,7 @@ class DrawnGroups(Dependent):
         if self.draw == LATTICE:
             self._afford(np.count_nonzero(responses.chances) / responses.task.outcomes.shape[-1])
         seated = intervals.lattice if self.draw == LATTICE else intervals.stratified
-        self.seats = [seated(responses, prompt, size) for prompt in self.prompts]
+        self.seats = [seated(responses, prompt, size) for prompt in self.prompts.tolist()]
         groups = len(self.prompts) * max(self._choices(each).prod(0, float).sum() for each in self.seats)
         self._afford(groups)
         bare = replace(self.estimator, control=None, mask_truncated=False)
@@ -123,7 +123,8 @@ class DrawnGroups(Dependent):
             try:
                 self._afford(groups * math.factorial(min(size, 20)))
             except TooMany:
-                mark = "symmetric" if self.estimator.advantage.structure.classes else "separable"
+                of_classes = self.estimator.advantage.structure.classes and not self.estimator.whole_loss
+                mark = "symmetric" if of_classes else "separable"
                 raise NoRoute(
                     "it may depend on the order of a group's responses, and there are too many orders to list"
                     + f"; if it does not, mark it with @rl4llm.{mark}" * bool(structure.code)
