@@ -59,7 +59,9 @@ def bias(cell: Cell) -> str:
     """How the expected update differs from the true gradient, as a clause that can follow the name."""
     rows = [row for row in cell.prompts if row.scale is not None]
     if not rows:
-        return f"its bias is {'undefined' if cell.overall.exact else 'unknown'}, since {cell.prompts[0].reason}"
+        return (
+            f"its bias is {'undefined' if cell.overall.exact else 'unknown'}, since {cell.prompts[0].reason}"
+        )
     if len(rows) == len(cell.prompts):
         return _bias(rows, cell.overall)
     return f"{_bias(rows, cell.overall)} (judged on {_prompts(rows)} only)"
@@ -288,8 +290,9 @@ def _costs(comparison: Comparison) -> Iterator[str]:
         row = cell.overall
         if kept := [each.kept for each in cell.prompts if each.kept]:
             yield (
-                f"{subject(cell, comparison.cells)} keeps as few as {figure(100 * min(kept))}% of a prompt's groups. "
-                "Its figures are per kept group, and it is ranked with the discarded rollouts counted."
+                f"{subject(cell, comparison.cells)} keeps as few as {figure(100 * min(kept))}% of a "
+                "prompt's groups. Its figures are per kept group, and it is ranked with the discarded "
+                "rollouts counted."
             )
         if cell.estimator.rollouts(row.group_size) > row.group_size:
             yield f"{row.estimator} also generates a greedy response for each group, counted as a rollout."

@@ -24,7 +24,6 @@ GROUPS = {
 }
 OUTPUT = GROUPS[options.OUTPUT] = Group(options.OUTPUT, sort_key=9)
 Json = Annotated[bool, Parameter(help="Print only JSON.", group=OUTPUT, show_default=False)]
-Out = Annotated[Path | None, Parameter(help="Also write files into this folder.", group=OUTPUT)]
 _SET = Parameter(
     help="name=value for an option of an estimator or of your function. May be repeated.",
     group=GROUPS[options.LOSS],
