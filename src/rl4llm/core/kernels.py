@@ -1,5 +1,6 @@
 """Compiled twins of the passes, for long languages. Each fills its last argument in place.
 
+Where only the result is wanted, one prompt's node values are kept at a time, so that they stay in the cache.
 Links are cast to unsigned, which spares every lookup the check for a negative index.
 """
 
@@ -28,6 +29,13 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @compiled
+def _copy(source: Array, target: Array) -> None:
+    """Numba takes seconds to compile an assignment to a slice."""
+    for index in range(len(source)):
+        target[index] = source[index]
+
+
+@compiled
 def backward(tokens: Tokens, successors: Array, weights: Array, nodes: Array) -> None:
     for prompt in range(len(nodes)):
         links, weight, value = successors[prompt % len(successors)], weights[prompt], nodes[prompt]
@@ -53,11 +61,12 @@ def forward(tokens: Tokens, successors: Array, weights: Array, source: Array | N
 
 @compiled
 def gradient(
-    tokens: Tokens, successors: Array, probs: Array, reach: Array, nodes: Array, result: Array
+    tokens: Tokens, successors: Array, probs: Array, reach: Array, terminal: Array, result: Array
 ) -> None:
-    for prompt in range(len(nodes)):
-        links, prob, value = successors[prompt % len(successors)], probs[prompt], nodes[prompt]
-        out = result[prompt]
+    value = np.empty(reach.shape[1])
+    for prompt in range(len(probs)):
+        links, prob, out = successors[prompt % len(successors)], probs[prompt], result[prompt]
+        _copy(terminal[prompt], value[len(links) :])
         for state in range(len(links) - 1, -1, -1):
             total, top = 0.0, 0
             for token in range(len(tokens)):
@@ -74,9 +83,9 @@ def gradient(
 
 
 @compiled
-def score_energy(tokens: Tokens, successors: Array, probs: Array, reach: Array, nodes: Array) -> None:
-    for prompt in range(len(nodes)):
-        links, prob, value = successors[prompt % len(successors)], probs[prompt], nodes[prompt]
+def score_energy(tokens: Tokens, successors: Array, probs: Array, reach: Array, endings: Array) -> None:
+    for prompt in range(len(probs)):
+        links, prob, value = successors[prompt % len(successors)], probs[prompt], np.zeros(reach.shape[1])
         for state in range(len(links)):
             squares, rest, rest_squares = 0.0, 0.0, 0.0
             for token in range(len(tokens)):
@@ -90,14 +99,15 @@ def score_energy(tokens: Tokens, successors: Array, probs: Array, reach: Array, 
                 p = prob[state, token]
                 norm = rest * rest + rest_squares if p > 0.5 else 1 - 2 * p + squares
                 value[np.uint32(links[state, token])] += p * (here + chance * norm)
+        _copy(value[len(links) :], endings[prompt])
 
 
 @compiled
 def derivative(
-    tokens: Tokens, successors: Array, probs: Array, reach: Array, direction: Array, nodes: Array
+    tokens: Tokens, successors: Array, probs: Array, reach: Array, direction: Array, endings: Array
 ) -> None:
-    for prompt in range(len(nodes)):
-        links, prob, value = successors[prompt % len(successors)], probs[prompt], nodes[prompt]
+    for prompt in range(len(probs)):
+        links, prob, value = successors[prompt % len(successors)], probs[prompt], np.zeros(reach.shape[1])
         move = direction[prompt]
         for state in range(len(links)):
             mean = 0.0
@@ -108,3 +118,4 @@ def derivative(
                 value[np.uint32(links[state, token])] += prob[state, token] * (
                     here + chance * (move[state, token] - mean)
                 )
+        _copy(value[len(links) :], endings[prompt])

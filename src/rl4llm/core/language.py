@@ -53,6 +53,8 @@ class Language:
         eos: the token that ends a response early, if there is one.
         branches: the most outcomes that a token has.
         chances: of each move given its token, (prompt, state, move); None if there is one branch.
+        joined: the ending that each move ending a response leads to, where some share one; see
+            `tally.compact`.
     """
 
     next_state: Array
@@ -61,6 +63,7 @@ class Language:
     branches: int = 1
     chances: Array | None = None
     turns: Turns | None = None
+    joined: Array | None = None
 
     def __repr__(self) -> str:
         last = f"eos={self.eos}" if self.turns is None else f"turns={self.turns.count}"
@@ -140,10 +143,11 @@ class Language:
 
     @cached_property
     def ending_moves(self) -> tuple[Array, Array]:
-        """The states and the moves that end a response, for some prompt."""
+        """The states and the moves that end a response, for some prompt. Of those `joined`, the first."""
         graphs = self.next_state if self.episodic else self.next_state[:1]
         states, moves = np.nonzero((graphs == END).any(0))
-        return states, moves
+        firsts = slice(None) if self.joined is None else np.unique(self.joined, return_index=True)[1]
+        return states[firsts], moves[firsts]
 
     @cached_property
     def endings(self) -> tuple[Array, Array]:
@@ -163,6 +167,9 @@ class Language:
     def successors(self) -> Array:
         """`next_state` with each END replaced by a node of its own, numbered after the states."""
         nodes = self.next_state.astype(np.int32)
+        if self.joined is not None:
+            nodes[nodes == END] = self.n_states + self.joined
+            return nodes
         links = nodes[:, *self.ending_moves]
         nodes[:, *self.ending_moves] = np.where(links == END, np.arange(self.n_states, self.n_nodes), links)
         if self.episodic:

@@ -129,9 +129,8 @@ def gradient(language: Language, policy: Policy, reach: PerNode, terminal: PerEn
     # A constant has no gradient. Taking off the usual value keeps the gradient of a near-certain reward.
     usual = terminal[np.arange(len(terminal)), reach[:, language.n_states :].argmax(-1), None]
     if compiled := _fused(language, "gradient"):
-        nodes, result = np.empty(reach.shape), np.empty(policy.probs.shape)
-        np.subtract(terminal, usual, out=nodes[:, language.n_states :])
-        compiled(policy.probs, reach, nodes, result)
+        result = np.empty(policy.probs.shape)
+        compiled(policy.probs, reach, terminal - usual, result)
         return result
     ahead = on_edges(language, backward(language, policy.probs, terminal - usual))
     return policy.score(flows(language, policy, reach) * ahead)
@@ -140,19 +139,18 @@ def gradient(language: Language, policy: Policy, reach: PerNode, terminal: PerEn
 def score_energy(language: Language, policy: Policy, reach: PerNode) -> PerEnding:
     """E[‖∇ log π(y)‖² · 1(y has this ending)]."""
     if compiled := _fused(language, "score_energy"):
-        nodes = np.zeros(reach.shape)
-        compiled(policy.probs, reach, nodes)
-    else:
-        nodes = forward(language, policy.probs, flows(language, policy, reach) * policy.score_norms)
+        endings = np.empty((len(reach), len(language.ending_lengths)))
+        compiled(policy.probs, reach, endings)
+        return endings
+    nodes = forward(language, policy.probs, flows(language, policy, reach) * policy.score_norms)
     return nodes[:, language.n_states :].copy()  # A view would keep the states' values in memory too.
 
 
 def derivative(language: Language, policy: Policy, reach: PerNode, direction: PerEdge) -> PerEnding:
     """How fast the chance of each ending changes as the logits move along `direction`."""
     if compiled := _fused(language, "derivative"):
-        nodes = np.zeros(reach.shape)
-        compiled(policy.probs, reach, direction, nodes)
-    else:
-        centred = direction - row_sums(policy.probs * direction)[..., None]
-        nodes = forward(language, policy.probs, flows(language, policy, reach) * centred)
-    return nodes[:, language.n_states :]
+        endings = np.empty((len(reach), len(language.ending_lengths)))
+        compiled(policy.probs, reach, direction, endings)
+        return endings
+    centred = direction - row_sums(policy.probs * direction)[..., None]
+    return forward(language, policy.probs, flows(language, policy, reach) * centred)[:, language.n_states :]

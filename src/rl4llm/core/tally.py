@@ -1,7 +1,9 @@
-"""Rewards along the way, moved to the end by letting each state carry the sum so far.
+"""The same task on a graph that suits a sum over groups better.
 
-A state that can be reached with k different sums becomes k states that share its softmax. The ending then
-fixes the total, which is what a sum over groups needs, at a cost of k times the graph.
+`compact` joins the endings that no estimator can tell apart. `tallied` moves rewards along the way to the
+end, by letting each state carry the sum so far. A state that can be reached with k different sums becomes k
+states that share its softmax. The ending then fixes the total, which is what a sum over groups needs, at a
+cost of k times the graph.
 """
 
 from dataclasses import dataclass, replace
@@ -39,6 +41,31 @@ def tallied(task: Task) -> Tally | None:
     if task not in _known:
         _known[task] = _tally(task)
     return _known[task]
+
+
+_compacted: WeakKeyDictionary[Task, Task] = WeakKeyDictionary()
+
+
+def compact(task: Task) -> Task:
+    """The task with one ending for all that have the same length and rewards, if it pays only there."""
+    language, unshifted = task.language, task.unshifted or task
+    more = (task.edge_rewards, task.chances, task.parts, language.turns, language.joined)
+    if len(language.next_state) > 1 or any(each is not None for each in more):
+        return task
+    if task not in _compacted:
+        ended = language.endings[1] == language.eos
+        keys = np.vstack([task.outcomes[..., 0], unshifted.outcomes[..., 0], ended, language.ending_lengths])
+        order = np.lexsort(keys)
+        new = np.append(True, np.diff(keys[:, order]).any(0))
+        joined = np.empty(len(order), dtype=np.intp)
+        joined[order] = new.cumsum() - 1
+        language = replace(language, joined=joined)
+        own, before = (
+            replace(each, language=language, outcomes=each.outcomes.take(order[new], axis=1), gold=None)
+            for each in (task, unshifted)
+        )
+        _compacted[task] = replace(own, unshifted=task.unshifted and before)
+    return _compacted[task]
 
 
 def _spread(policy: Policy, origins: Array) -> Policy:

@@ -90,6 +90,7 @@ def measure(
     estimator.check_group(size)
     if route not in ROUTES:
         raise unknown("route", route, ROUTES)
+    setting = setting.compact
     with np.errstate(all="ignore"):
         settled, fitted = BoundEstimator(estimator, setting.task, setting.policies).settled(size), None
         try:
@@ -103,7 +104,7 @@ def measure(
                 raise NoRoute(f"control=best has no exact solve here, since {reason}") from None
             learned = replace(settled.estimator, control=Learned(lengths=reads_lengths(estimator.control)))
             settled, fitted = replace(settled, estimator=learned).settled(size), "control fitted to samples"
-        bound = _simplest(setting, settled, size)
+        bound = _simplest(setting, settled)
         blocks = sample_blocks(bound, size, samples)
         try:
             result = (
@@ -177,13 +178,18 @@ def expected_update(bound: BoundEstimator, group_size: int) -> Array:
 
 def any_route(setting: TaskPolicies, bound: BoundEstimator, size: int) -> Route | Weighing | Controlled:
     """The cheapest exact route: one that takes the estimator apart, or else one that only weighs batches."""
-    bound = _simplest(setting, _solved(setting, bound.settled(size), size), size)
+    bound = _simplest(setting, _solved(setting, bound.settled(size), size))
+    return _cheapest(setting, bound, size)
+
+
+def _cheapest(setting: TaskPolicies, bound: BoundEstimator, size: int) -> Route | Weighing | Controlled:
+    """`any_route` for an estimator in its simplest form."""
     if bound.policies.draw != "independent":
         return dependent_route(Listed(setting, bound), size)
     if bound.estimator.control is not None:
         return _with_control(setting, bound, size)
     try:
-        return find_route(setting, bound, size)
+        return _summing_route(setting, bound, size)
     except Random:
         raise
     except NoRoute as error:
@@ -245,8 +251,13 @@ def find_route(
     listed: bool = False,
 ) -> Route:
     """The cheapest route that sums over groups."""
+    return _summing_route(setting, _simplest(setting, bound.settled(size)), size, by_position, listed)
+
+
+def _summing_route(
+    setting: TaskPolicies, bound: BoundEstimator, size: int, by_position: bool = False, listed: bool = False
+) -> Route:
     _check_independent(bound)
-    bound = _simplest(setting, bound, size)
     if opaque := bound.estimator.structure.opaque:
         raise NoRoute(opaque)
     # Whitening divides by a spread that may be tiny, of which the classes keep more digits.
@@ -273,9 +284,8 @@ def find_route(
     raise next((reason for reason in reversed(reasons) if not isinstance(reason, TooMany)), reasons[-1])
 
 
-def _simplest(setting: TaskPolicies, bound: BoundEstimator, size: int) -> BoundEstimator:
+def _simplest(setting: TaskPolicies, bound: BoundEstimator) -> BoundEstimator:
     """The same ĝ in a form that more routes can take, or that keeps more digits."""
-    bound = bound.settled(size)
     if (estimator := bound.estimator.simplified(bound.task)) is not bound.estimator:
         bound = replace(bound, estimator=estimator)
     structure = estimator.advantage.structure
@@ -300,7 +310,7 @@ def _exact(setting: TaskPolicies, bound: BoundEstimator, size: int, wanted: str,
         _check_independent(bound)
         route = AllGroups(Listed(setting, bound), size)
     elif wanted != "listed":
-        route = any_route(setting, bound, size)
+        route = _cheapest(setting, bound, size)
     elif bound.estimator.control is None:
         route = find_route(setting, bound, size, listed=True)
     else:

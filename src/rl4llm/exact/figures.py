@@ -56,7 +56,9 @@ def from_inner_products(
         - `snr`: signal/variance, which counts bias as signal.
         - `useful_snr`: sign(cosine)·cosine²·snr, the signal along the true gradient.
     """
-    square, along, signal, variance = np.array(np.broadcast_arrays(square, along, signal, variance), float)
+    products = np.empty((4, *np.broadcast(square, along, signal, variance).shape))
+    products[0], products[1], products[2], products[3] = square, along, signal, variance
+    square, along, signal, variance = products
     with np.errstate(all="ignore"):
         scale = along / square
         return {

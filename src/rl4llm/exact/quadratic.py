@@ -22,7 +22,7 @@ from rl4llm.estimators.batch import Group
 from rl4llm.estimators.bound import BoundEstimator
 from rl4llm.estimators.control import Control, others_tie
 from rl4llm.estimators.estimator import Estimator
-from rl4llm.exact.group.classes import MAX_BASIS, ClassSums, sort_cases
+from rl4llm.exact.group.classes import MAX_BASIS, ClassSums, Sorted, sort_cases
 from rl4llm.exact.group.linear import Linear
 from rl4llm.exact.group.separable import Separable
 from rl4llm.exact.group.tables import Counts, Table, convolved, lattice_keys
@@ -129,7 +129,7 @@ class Cases:
         chances: of each case.
         directions, amounts: E[s·1(class c)] = Σ_d amounts[:, c, d]·directions[d].
         gram: the inner products of those, (prompt, class, class).
-        energy: E‖s‖².
+        energies, energy: E[‖s‖²·1(class)], (prompt, class), and their sum.
     """
 
     def __init__(self, setting: TaskPolicies, size: int, lengths: bool) -> None:
@@ -137,7 +137,7 @@ class Cases:
         rows, labels, chances = sort_cases(responses, lengths)
         classes = sorted({row for own in rows for row in own})
         self.rewards, self.lengths = np.array(classes).T
-        self.coding = Coding.of(np.unique(self.rewards), size, lengths)
+        self.coding = Coding.of(np.array(sorted({row[0] for row in classes})), size, lengths)
         self.codes = self.coding(self.rewards, self.lengths)
         try:
             rest, self.keys, self._steps, self._mixes = _arrangements(tuple(self.codes.tolist()), size)
@@ -160,17 +160,19 @@ class Cases:
 
     def _find_scores(self, responses: Responses[Any], labels: Array, places: list[list[int]]) -> None:
         score, count, current = responses.score(), len(self.codes), responses.policies.current
-        self.energy = responses.inner(score, score)[:, 0]
+        if any(own != list(range(count)) for own in places):
+            labels = np.array([np.take(own, each) for own, each in zip(places, labels, strict=True)])
+        if count > 6 and count * current.probs.size > MAX_BASIS:
+            raise NoRoute("there are too many rewards to keep a gradient for each")
+        self.energies = np.hstack([responses.inner(score, score, labels == each) for each in range(count)])
+        self.energy = self.energies.sum(-1)
         if count == 2 and not (self.coding.per_token or responses.drifts) and current.tabular:
             # The two classes' mean scores are opposite, and along the reward's gradient.
             self.directions, square = [responses.setting.reward_gradient], responses.setting.reward_square
             self.amounts = np.array([[[-1.0], [1.0]]]) / (self.rewards[1] - self.rewards[0])
             self.gram = square[:, None, None] * self.amounts * self.amounts.mT
             return
-        if count > 6 and count * current.probs.size > MAX_BASIS:
-            raise NoRoute("there are too many rewards to keep a gradient for each")
-        shared = np.array([np.take(own, each) for own, each in zip(places, labels, strict=True)])
-        self.directions = [responses.mean(score, shared == each) for each in range(count)]
+        self.directions = [responses.mean(score, labels == each) for each in range(count)]
         self.amounts, self.gram = np.eye(count)[None], _inner_products(self.directions, self.directions)
 
     @cached_property
@@ -292,10 +294,10 @@ def crossed(setting: TaskPolicies, route: object, cases: Cases) -> Array:
     raise NoRoute("the rewards take too many values")
 
 
-def _offsets(setting: TaskPolicies, responses: Responses[Any]) -> Array | float:
+def _offsets(setting: TaskPolicies, responses: Responses[Any]) -> Array | None:
     """What the engine has taken off each prompt's rewards, which a control reads as they were paid."""
     task = responses.given.task
-    return 0.0 if task is setting.task else (setting.task.outcomes - task.outcomes)[:, 0, :1]
+    return None if task is setting.task else (setting.task.outcomes - task.outcomes)[:, 0, :1]
 
 
 def _of_moments(setting: TaskPolicies, route: Linear, cases: Cases) -> Array:
@@ -306,12 +308,12 @@ def _of_moments(setting: TaskPolicies, route: Linear, cases: Cases) -> Array:
     score = responses.score()
     total = responses.inner(route.own, score) * cases.chances
     if route.other and size > 1:
-        unit = responses.unit(1)
-        energy = responses.inner(unit, score)
-        if not responses.drifts and responses.bound.penalised is responses.task:
-            tied = divide(energy, cases.energy[:, None]) * cases.covariance
+        if responses.even_share is not None and responses.bound.penalised is responses.task:
+            tied = responses.even_share * cases.covariance
         else:
-            codes = cases.coding(responses.paid + _offsets(setting, responses), responses.lengths)
+            unit, offsets = responses.unit(1), _offsets(setting, responses)
+            energy = responses.inner(unit, score)
+            codes = cases.coding(responses.paid + (0.0 if offsets is None else offsets), responses.lengths)
             members, along = [codes == code for code in cases.codes], responses.reward_covariance(score)
             per_class = [
                 energy[:, 0] * responses.centred_reward(each) + dots(responses.mean(unit, each), along)
@@ -327,26 +329,12 @@ def _of_classes(setting: TaskPolicies, route: ClassSums, cases: Cases) -> Array:
     if responses.bound.penalised is not responses.task:
         raise NoRoute("a KL term in the reward hides the rewards that were paid")
     route = route.telling(coding.sums, bool(coding.per_token))
-    kinds, score, offsets = route.sorted, responses.score(), _offsets(setting, responses)
-    members = [kinds.labels == label for label in range(kinds.count)]
-    own = np.array([[responses.inner(u, score, each)[:, 0] for u in kinds.channels] for each in members])
-    if not responses.drifts and len(kinds.channels) == 1:
-        # The one channel is a multiple of the score.
-        cross = divide(kinds.gram, divide(own.sum((0, 1)), cases.energy)[:, None, None])
-    elif (
-        not coding.per_token
-        and all(len(each.rows) == len(cases.codes) for each in kinds.classes)
-        and (all(len({row[0] for row in each.rows}) == len(each.rows) for each in kinds.classes))
-    ):
-        cross = _inner_products(kinds.basis, cases.directions) @ cases.amounts.mT
-    else:
-        cross = _inner_products(kinds.basis, [responses.mean(score, each) for each in members])
-    own, cross = own.transpose(2, 0, 1), cross.reshape(len(cross), kinds.count, -1, kinds.count)
+    offsets, (own, cross) = _offsets(setting, responses), _with_scores(route.sorted, cases)
     found, together = np.zeros((len(own), width)), route.together
-    whole = together is not None and not np.any(offsets)
+    whole = together is not None and offsets is None
     for index, prompt in [(slice(None), together)] if whole else enumerate(route.prompts):
         table, group, count = prompt.filled.table, prompt.filled.group, prompt.p.shape[-1]
-        codes = coding(group.rewards + (offsets[index] if np.any(offsets) else 0.0), group.lengths)
+        codes = coding(group.rewards if offsets is None else group.rewards + offsets[index], group.lengths)
         places = cases.places((table.counts * codes).sum(-1, keepdims=True) - codes)
         inner = own[index][..., :count, :], cross[index][..., :count, :, :count]
         for each in prompt.scenarios(route.others):
@@ -354,6 +342,27 @@ def _of_classes(setting: TaskPolicies, route: ClassSums, cases: Cases) -> Array:
             terms = table.against(prompt.p, weights, *inner)
             found[index] += _summed(places, terms.reshape(-1, places.size), width)[... if whole else 0]
     return found if route.kept is None else divide(found, route.kept[:, None])
+
+
+def _with_scores(kinds: Sorted, cases: Cases) -> tuple[Array, Array]:
+    """`Table.against`'s `own` and `cross`, each with a first axis of prompts."""
+    responses, count = kinds.responses, kinds.count
+    # Whether each prompt's classes are those of the cases: all of the task's rewards, each once.
+    alike = not cases.coding.per_token and all(
+        len(each.rows) == len(cases.codes) == len({row[0] for row in each.rows}) for each in kinds.classes
+    )
+    share = responses.even_share if len(kinds.channels) == 1 else None
+    if alike and share is not None:
+        return share * cases.energies[..., None], share * cases.gram[:, :, None]
+    score, members = responses.score(), [kinds.labels == label for label in range(count)]
+    own = np.array([[responses.inner(u, score, each)[:, 0] for u in kinds.channels] for each in members])
+    if share is not None:
+        cross = divide(kinds.gram, share)
+    elif alike:
+        cross = _inner_products(kinds.basis, cases.directions) @ cases.amounts.mT
+    else:
+        cross = _inner_products(kinds.basis, [responses.mean(score, each) for each in members])
+    return own.transpose(2, 0, 1), cross.reshape(len(cross), count, -1, count)
 
 
 def _of_mixes(route: Separable, cases: Cases) -> Array:

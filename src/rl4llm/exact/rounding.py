@@ -32,6 +32,10 @@ CERTAIN = 1e-7
 _LEVELS = 700
 
 
+def _any(errors: Array | float) -> bool:
+    return bool(errors.any() if isinstance(errors, np.ndarray) else errors)
+
+
 def of_a_sum(task: Task, precision: str = "float64") -> float:
     """The error of a sum along a response, as a share of its terms. Roundings add up like a random walk."""
     return STEP[precision] + STEP["float64"] * np.sqrt(task.language.length) / 8
@@ -134,7 +138,7 @@ class Sizes:
         noise = (
             self.paid + (beta and beta * self.gaps) + (entropy_bonus and abs(entropy_bonus) * self.surprisal)
         )
-        return error + STEP["float64"] * noise * self.score if np.any(noise) else error
+        return error + STEP["float64"] * noise * self.score if _any(noise) else error
 
     def of_weights(self, bound: BoundEstimator) -> tuple[Array | float, Array | float]:
         """The error with which a response's reward reaches its advantage, and that of its other weights."""
@@ -147,7 +151,7 @@ class Sizes:
             in_reward = in_reward + estimator.beta * self.gaps
         elif estimator.loss_kl:
             elsewhere = elsewhere + estimator.beta * self.gaps
-        if np.any(in_reward):
+        if _any(in_reward):
             in_reward = in_reward + (in_reward > 0) * self.final_rewards(bound.task)
         own = estimator.advantage.structure
         if "reference" in structure.reads or (own.code and "logprobs" in own.reads):
@@ -197,14 +201,14 @@ def errors_of(route: Summed, single: Array, linear: bool, closely: bool) -> Erro
     sizes, root = sizes_in(responses.setting), np.sqrt(single)
     summing = of_a_sum(responses.task, bound.estimator.structure.precision)
     in_reward, elsewhere = sizes.of_weights(bound)
-    if np.any(in_reward) and not linear:
+    if _any(in_reward) and not linear:
         in_reward = in_reward * (1 + _closeness(responses))
     stray: Array | float = 0.0
-    if np.any(in_reward) or np.any(elsewhere):
+    if _any(in_reward) or _any(elsewhere):
         stray = (in_reward + elsewhere) * sizes.share(bound) * sizes.score
     size = np.minimum(route.magnitude(), root) if closely else root
     critic = sizes.of_critic(bound, closely)
-    if np.any(critic):
+    if _any(critic):
         critic = critic * sizes.share(bound)
     return Errors(summing * size + stray + critic, summing * single + stray * (2 * root + stray) / route.size)
 

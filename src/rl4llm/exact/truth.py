@@ -25,6 +25,9 @@ class Truth:
     beta: float = 0.0
     entropy_bonus: float = 0.0
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "setting", self.setting.compact)
+
     @property
     def _is_the_rewards(self) -> bool:
         """Whether the true gradient is the setting's `reward_gradient`."""
@@ -71,8 +74,10 @@ class Truth:
 
     def pooled(self, each: Array, power: int = 2) -> Array:
         """With the all-prompts entry of a quantity of this degree in ĝ. Held-out prompts add nothing."""
-        values = each.tolist()
-        return np.array([*values, sum(weight**power * values[prompt] for prompt, weight in self._trained)])
+        values, total = each.tolist(), 0.0
+        for prompt, weight in self._trained:
+            total += weight**power * values[prompt]
+        return np.array([*values, total])
 
     @cached_property
     def _trained(self) -> list[tuple[int, float]]:
@@ -143,9 +148,10 @@ class Truth:
         if len(weights) > 1:
             # Summed afresh for each prompt, whose own scale may dwarf the others'.
             usable = np.where(known, scale[:-1], 0.0)
-            before, after = usable.cumsum()[:-1], usable[:0:-1].cumsum()[::-1]
-            others = (np.append(0.0, before) + np.append(after, 0.0)) / (known.sum() - 1)
-            values["relative_weight"] = np.append(scale[:-1] / np.where(others != 0, others, np.nan), np.nan)
+            others = np.zeros(len(scale))
+            others[1:-1] = usable.cumsum()[:-1]
+            others[:-2] += usable[:0:-1].cumsum()[::-1]
+            values["relative_weight"] = scale * (known.sum() - 1) / np.where(others != 0, others, np.nan)
         if self._has_length_drift:
             gaps = np.zeros((2, len(weights)))
             # An update along the true gradient moves lengths as the true gradient does.

@@ -156,7 +156,7 @@ class Twin:
         _check_theory(setting, plain)
         self._change: Array | float = 0.0
         if isinstance(route, Controlled):
-            cases, pulls, self._change = route.cases, route.crossed, route.change[:, 0]
+            cases, pulls, self._change = route.cases, route.crossed, route.change
         else:
             # Such a route weighs any control too, which only moves the quadratic's origin.
             cases = cases_in(setting, plain.size, reads_lengths(control))
@@ -165,10 +165,10 @@ class Twin:
 
     def least(self, spread: Spread) -> Array:
         """The twin's variance for each prompt and for all; 0 where it is lost to rounding."""
-        each = np.array([spread.variance[:, 0] - self._change, spread.single[:, 0]])
-        variance, single = np.concatenate([each, each @ self._weights[:, None] ** 2], axis=1)
-        least = variance - self._saved
-        return least * (least > _RESOLVED / self._size * single)
+        each = np.concatenate([spread.variance - self._change, spread.single], axis=1)
+        both = np.concatenate([each, self._weights[None] ** 2 @ each])
+        least = both[:, 0] - self._saved
+        return least * (least > _RESOLVED / self._size * both[:, 1])
 
 
 def _check_theory(setting: TaskPolicies, route: Any) -> None:

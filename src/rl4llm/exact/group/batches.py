@@ -101,6 +101,10 @@ class PromptGroups:
         if not estimator.pooled:
             yield Scenario(1.0, advantages, self.keep, self.keep)
             return
+        if others is not None and is_constant(estimator):
+            share = self.keep * estimator.aggregation.pooled_share(np.ones(1), others.pools)
+            yield Scenario(1.0, advantages, share, share**2)
+            return
         mean_length = self.pools.tokens / self.filled.table.size
         if others is not None and estimator.whiten is None:
             # Only the number of tokens matters, so the others average out row by row.
@@ -123,6 +127,12 @@ class PromptGroups:
             )
 
 
+def is_constant(estimator: Estimator) -> bool:
+    """Whether all that the rest of the batch does is to multiply every weight by one number."""
+    limit = estimator.groups_per_batch == np.inf
+    return limit and estimator.whiten is None and not estimator.aggregation.structure.reads_group
+
+
 def other_groups(prompts: list[PromptGroups], frequencies: Array) -> Others | None:
     """What the rest of the batch can be; None if there is none, or if it has no effect."""
     estimator = prompts[0].estimator
@@ -130,6 +140,9 @@ def other_groups(prompts: list[PromptGroups], frequencies: Array) -> Others | No
     if not estimator.spans_batch or estimator.groups_per_batch == 1 or not weights.any():
         return None
     weights = weights / weights.sum()
+    if estimator.groups_per_batch == np.inf and not (estimator.whiten or estimator.dynamic):
+        length, none = np.array([weights @ [each.p @ each.lengths for each in prompts]]), np.zeros(1)
+        return Others(np.ones(1), Pool(np.ones(1), length, none, none, none, limit=True))
     if estimator.groups_per_batch == np.inf:
         expected = _joined([prompt.expected_pool() for prompt in prompts]).total(weights, (0,))
         return Others(np.ones(1), replace(expected, limit=True))

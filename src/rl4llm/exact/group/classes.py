@@ -19,7 +19,7 @@ from rl4llm.core.arrays import Array, PerEdge, divide, dots
 from rl4llm.estimators.advantages.base import REWARD_SUMS, Sums
 from rl4llm.estimators.aggregations import BY_ROWS
 from rl4llm.estimators.estimator import Estimator
-from rl4llm.exact.group.batches import PromptGroups, Scenario, other_groups
+from rl4llm.exact.group.batches import PromptGroups, Scenario, is_constant, other_groups
 from rl4llm.exact.group.tables import Counts, Orders
 from rl4llm.exact.group.tabulate import Classes, Filled, tabulate
 from rl4llm.exact.response.base import Responses
@@ -136,12 +136,14 @@ class ClassSums:
         """All prompts as one, where they share a small table and differ only in their classes' chances."""
         first, estimator = self.prompts[0], self.responses.estimator
         table = first.filled.table
-        if self.others is not None or estimator.dynamic or not isinstance(table, Counts):
+        constant = self.others is not None and is_constant(estimator)
+        if (self.others is not None and not constant) or estimator.dynamic or not isinstance(table, Counts):
             return None
         if table.counts.size * len(self.prompts) > _SMALL_TABLE:
             return None
         if any(
-            each.filled is not first.filled or each.lengths.tolist() != first.lengths.tolist()
+            each.filled is not first.filled
+            or (not constant and each.lengths.tolist() != first.lengths.tolist())
             for each in self.prompts
         ):
             return None
@@ -152,7 +154,7 @@ class ClassSums:
     ) -> Array:
         """Over the rest of the batch, given that the group is kept, with class axes padded to one size."""
         if (together := self.together) is not None:
-            return of(together, *together.scenarios(None))
+            return of(together, *together.scenarios(self.others))
         results = []
         for prompt in self.prompts:
             total = reduce(np.add, (each.chance * of(prompt, each) for each in prompt.scenarios(self.others)))
@@ -243,8 +245,7 @@ class ClassSums:
         if use_up:
             del self.sorted.basis
         for index, direction in enumerate(others, 1):
-            for prompt, amount in enumerate(amounts[:, index]):
-                total[prompt] += amount * direction[prompt]
+            total += np.multiply(amounts[:, index, None, None], direction, out=direction if use_up else None)
         return total
 
     def raw_moments(self, use_up: bool = False) -> tuple[Array, Array, Array]:

@@ -19,6 +19,7 @@ import numpy as np
 from rl4llm.core import passes
 from rl4llm.core.arrays import Array, PerEdge, PerEnding, PerNode, divide, dots, row_sums
 from rl4llm.core.policy import Policies
+from rl4llm.core.tally import compact
 from rl4llm.core.task import Task
 from rl4llm.estimators.bound import BoundEstimator
 from rl4llm.estimators.edges import Edges
@@ -54,6 +55,16 @@ class TaskPolicies:
     def afford(self, products: int) -> None:
         if products > self.budget:
             raise NoRoute("the sum over groups takes too long")
+
+    @property
+    def compact(self) -> "TaskPolicies":
+        """The same with fewer endings, on a long task, where the arrays over them take much of the time."""
+        return self._compact or self
+
+    @cached_property
+    def _compact(self) -> "TaskPolicies | None":
+        task = self.task if self.task.language.length < passes.COMPILED_FROM else compact(self.task)
+        return None if task is self.task else TaskPolicies(task, self.policies, budget=self.budget)
 
     @cached_property
     def reach(self) -> PerNode:
@@ -222,7 +233,12 @@ class Responses(ABC, Generic[Channel]):
     @property
     def drifts(self) -> bool:
         """Whether `unit` can have a mean. The plain score has none."""
-        return True
+        return self.even_share is None
+
+    @property
+    def even_share(self) -> float | None:
+        """The number by which `unit` multiplies the plain score, if it is known to do no more."""
+        return None
 
     def multiple(self, channel: Channel) -> Multiple | None:
         """`mean`, where it is known to be a multiple of the reward's gradient."""

@@ -123,10 +123,15 @@ class Graph(Responses[Terms]):
         """r − E r as a term, and E r. Along the way it is a sum of surprises, which loses no digits."""
         outcomes = self.task.outcomes
         if self.bound.penalised.edge_rewards is None:
-            usual = self.rewards[np.arange(len(outcomes)), self.chances.argmax(-1)]
-            above = outcomes - usual[:, None, None]
-            mean = dots(self.chances, above)
-            return Term(np.subtract(above, mean[:, None, None], out=above)), usual + mean
+            if (key := (Term, self.task)) not in self.setting.sorted:
+                usual = self.rewards[np.arange(len(outcomes)), self.chances.argmax(-1)]
+                above = outcomes - usual[:, None, None]
+                mean = dots(self.chances, above)
+                self.setting.sorted[key] = (
+                    Term(np.subtract(above, mean[:, None, None], out=above)),
+                    usual + mean,
+                )
+            return self.setting.sorted[key]
         steps, mean = reward_steps(self.bound.penalised, self.sampler)
         return Term(_ONE, paths=(Path(steps, self._luck, past=True),)), mean
 
@@ -163,8 +168,9 @@ class Graph(Responses[Terms]):
         return (term,)
 
     @property
-    def drifts(self) -> bool:
-        return bool(self.rules) or not (self._even and self.policies.on_policy)
+    def even_share(self) -> float | None:
+        plain = self._even and self.policies.on_policy and not self.rules
+        return self._share.final.item() if plain else None
 
     def free(self) -> Terms | None:
         terms = [] if self.bound.state_weights is None else [Term(_ONE, state=True)]
