@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import time
+from unittest import mock
 
 import numpy as np
 
@@ -12,6 +13,8 @@ from benchmarks.baselines import monte_carlo_mean, plain_passes
 from benchmarks.harness import Result, best_time
 from rl4llm.estimators.catalogue import BASIC
 from rl4llm.exact.group.tabulate import tabulate
+from rl4llm.exact.quadratic import arrangements
+from rl4llm.exact.results import NoRoute
 
 THREE = ("rloo", "grpo", "dr-grpo")
 _LONG = """
@@ -29,6 +32,7 @@ def _compare_time(*arguments: object, repeats: int = 5, **options: object) -> fl
 
     def work() -> None:
         tabulate.cache_clear()
+        arrangements.cache_clear()
         rl4llm.compare(*arguments, **options)
 
     return best_time(work, repeats)
@@ -50,6 +54,29 @@ def _against_monte_carlo() -> Result:
         f"Monte Carlo to {np.sqrt(np.mean(errors)):.1%} error: {seconds:.1f} s",
         "500x",
         seconds / ours >= 500,
+    )
+
+
+def _headroom() -> Result:
+    """The default `compare` with and without the solve, in turn, so that both meet the same machine."""
+
+    def no_twin(*_: object) -> None:
+        raise NoRoute("left out")
+
+    task, times = rl4llm.make_task(), []
+    for _ in range(10):
+        with mock.patch("rl4llm.exact.engine.Twin", no_twin):
+            without = _compare_time(BASIC, task)
+        times.append((without, _compare_time(BASIC, task)))
+    without, with_it = np.min(times, axis=0)
+    added = with_it / without - 1
+    measured = f"{(with_it - without) * 1e3:.1f} ms: {added:.0%}"
+    return Result(
+        "what headroom adds to it",
+        measured,
+        f"without: {without * 1e3:.1f} ms",
+        "under 20%",
+        bool(added < 0.2),
     )
 
 
@@ -133,6 +160,7 @@ def run() -> list[Result]:
     command = [sys.executable, "-m", "rl4llm", "compare"]
     return [
         _against_monte_carlo(),
+        _headroom(),
         _within("the nine on eos, G = 64", _compare_time(BASIC, rl4llm.make_task("eos"), group_size=64)),
         _against_plain_passes(),
         *_ten_times_longer(),

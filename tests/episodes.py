@@ -273,7 +273,7 @@ METHODS = {
     "rows-copy": Method(outcome, row_mean),
     "rows-stats": Method(over_rows, row_mean),
     "rows-vote": Method(outcome, rollout_mean),
-    "rows-split": Method(split, row_mean),
+    "rows-split": Method(split, response_mean),
     "void-filter": Method(lambda group, own, k: outcome(group, own, k) * (not any(t.void for t in own))),
 }
 
@@ -368,6 +368,26 @@ class Prompt:
             estimate = sum(terms) / size
             mean, square = mean + chance * odds * estimate, square + chance * odds * estimate**2
         return mean, square - mean**2
+
+
+def in_a_large_batch(method, world, **named):
+    """The method with what it reads of the batch replaced by means over all episodes of all prompts."""
+    prompts = [Prompt(world, x, **named) for x in range(world.prompts)]
+
+    def mean(of):
+        return statistics.fmean(sum(p.chance(each, p.old) * of(each) for each in p.episodes) for p in prompts)
+
+    tokens, turns = mean(lambda each: len(steps_of(each))), mean(len)
+    shares = {
+        token_mean: lambda group, own, k, others: 1 / tokens,
+        row_mean: lambda group, own, k, others: 1 / turns / len(own[k].steps),
+        rollout_mean: lambda group, own, k, others: 1 / turns / len(steps_of(own)),
+    }
+    if method.advantage is split:
+        middle = mean(total) / turns
+        spread = math.sqrt(mean(lambda each: len(each) * (total(each) / len(each) - middle) ** 2) / turns)
+        return replace(method, advantage=lambda _, own, k: (total(own) / len(own) - middle) / (spread + 1e-4))
+    return replace(method, share=shares.get(method.share, method.share))
 
 
 def assert_alike(found, expected, tolerance=1e-10):

@@ -13,6 +13,7 @@ from rl4llm.estimators.ratios import RATIOS
 from rl4llm.exact.results import NoRoute
 from rl4llm.plumbing.spelling import name_of
 from tests import oracle
+from tests.exact.tiers import mostly_slow
 from tests.oracle import KINDS, SURROGATES, brute_force, random_policies, random_task
 
 seeds, kinds, sizes = st.integers(0, 10_000), st.sampled_from(KINDS), st.integers(2, 3)
@@ -38,7 +39,7 @@ def agree(task, name, size, policies, route="exact", **options):
     return found
 
 
-@pytest.mark.parametrize("name", ONE_TURN)
+@pytest.mark.parametrize("name", mostly_slow(ONE_TURN, "rloo", "grpo", "gae", "reinforce++"))
 @settings(max_examples=2)
 @given(seed=seeds, size=sizes)
 def test_every_entry_on_policy_on_every_kind_of_task(name, seed, size):
@@ -47,7 +48,7 @@ def test_every_entry_on_policy_on_every_kind_of_task(name, seed, size):
         agree(task, name, size, random_policies(task, seed))
 
 
-@pytest.mark.parametrize("kl", KL_KINDS)
+@pytest.mark.parametrize("kl", mostly_slow(KL_KINDS, "k3-loss"))
 @settings(max_examples=40)
 @given(name=names, kind=kinds, seed=seeds, size=sizes, stale=st.booleans(), bonus=st.sampled_from([0, 0.2]))
 def test_each_kl_term(kl, name, kind, seed, size, stale, bonus):
@@ -66,7 +67,7 @@ def test_every_entry_with_its_own_rule_on_stale_tempered_samples(name):
     agree(task, name, 3, random_policies(task, 5, stale=True, tempered=True))
 
 
-@pytest.mark.parametrize("ratio", SURROGATES)
+@pytest.mark.parametrize("ratio", mostly_slow(SURROGATES, *list(SURROGATES)[1:3]))
 @settings(max_examples=20)
 @given(
     name=names,
@@ -83,7 +84,9 @@ def test_each_ratio_rule_on_stale_tempered_samples(ratio, name, kind, seed, size
     agree(task, name, size, policies, ratio=ratio, aggregation=aggregation, **extra, **kl)
 
 
-@pytest.mark.parametrize("name", ["dapo", "dapo-dynamic", "cispo", "reinforce++", "reinforce++-baseline"])
+@pytest.mark.parametrize(
+    "name", mostly_slow(["dapo", "dapo-dynamic", "cispo", "reinforce++", "reinforce++-baseline"], "dapo")
+)
 @settings(max_examples=8)
 @given(kind=st.sampled_from(["binary", "eos", "levels", "random", "shared"]), seed=seeds, stale=st.booleans())
 def test_a_batch_of_two_groups(name, kind, seed, stale):
@@ -97,7 +100,9 @@ def test_a_batch_of_three_groups(name):
     agree(task, name, 2, random_policies(task, 0), groups_per_batch=3)
 
 
-@pytest.mark.parametrize("name", ["dapo", "dapo-dynamic", "reinforce++", "reinforce++-baseline"])
+@pytest.mark.parametrize(
+    "name", mostly_slow(["dapo", "dapo-dynamic", "reinforce++", "reinforce++-baseline"], "dapo")
+)
 def test_batches_tend_to_the_limit_as_one_over_their_size(name):
     length = 3 if "dapo" in name else 2
     task = rl4llm.custom_task(lambda x, y: len(y) == x + 1, vocab=2, length=length, eos=1, prompts=2)
@@ -106,6 +111,18 @@ def test_batches_tend_to_the_limit_as_one_over_their_size(name):
         for n in (12, 24, np.inf)
     )
     assert np.abs(2 * more - few - limit).max() < 0.1 * np.abs(more - limit).max()
+
+
+@pytest.mark.parametrize("name", ["reinforce++", "reinforce++-baseline"])
+@pytest.mark.parametrize("aggregation", ["batch-mean", "response-mean"])
+def test_whitening_in_a_large_batch_is_exact_with_any_reward(name, aggregation):
+    options = {"kl": "k1-reward", "beta": 0.3, "aggregation": aggregation}
+    for kind in KINDS:
+        task = random_task(kind, 2)
+        agree(task, name, 2, random_policies(task, 2), **options)
+    long = rl4llm.make_task("steps-dense", length=400).shifted(100)
+    found = rl4llm.moments(long, rl4llm.estimator(name, **options), at=rl4llm.optimal_policy(long, 0.5))
+    assert found.route == "moments"
 
 
 @pytest.mark.parametrize("route", ["listed", "all-groups"])
@@ -126,7 +143,7 @@ def short_is_better(rewards, lengths):
     return rewards / lengths - np.median(rewards)
 
 
-@pytest.mark.parametrize("function", [first_of_the_best, short_is_better])
+@pytest.mark.parametrize("function", mostly_slow([first_of_the_best, short_is_better], first_of_the_best))
 @settings(max_examples=15)
 @given(kind=kinds, seed=seeds, size=sizes, stale=st.booleans())
 def test_users_functions_whether_or_not_order_matters(function, kind, seed, size, stale):

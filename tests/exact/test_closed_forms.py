@@ -126,7 +126,7 @@ def test_one_group_as_the_batch_overstates_dapos_bias():
 def test_convolution_equals_the_multinomial_sum(name, monkeypatch):
     from rl4llm.exact.group import tabulate
 
-    task = rl4llm.eos_testbed(length=4)
+    task, name = rl4llm.eos_testbed(length=4), rl4llm.estimator(name, groups_per_batch=1)
     convolved = rl4llm.moments(task, name, group_size=8)
     monkeypatch.setattr("rl4llm.exact.group.classes._sums", lambda estimator: None)
     tabulate.tabulate.cache_clear()

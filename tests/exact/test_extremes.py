@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import rl4llm
-from rl4llm.analyses.comparison_report import as_json, print_comparison
 from rl4llm.estimators.kl import KINDS
 from rl4llm.exact.figures import HEADLINE
 from rl4llm.exact.response.base import TaskPolicies
@@ -18,8 +17,8 @@ def explained(found):
         values = [getattr(row, key) for key in HEADLINE]
         assert all(value is None or np.isfinite(value) for value in values), row
         assert None not in values or row.reason, row
-    print_comparison(found)
-    return json.loads(as_json(found))["rows"]
+    print(found)
+    return json.loads(found.to_json())["rows"]
 
 
 def test_prompts_that_are_never_or_always_solved():

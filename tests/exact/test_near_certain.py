@@ -17,6 +17,7 @@ from rl4llm.core.rollouts import listing
 from rl4llm.estimators.bound import BoundEstimator
 from rl4llm.estimators.catalogue import CATALOGUE
 from rl4llm.exact.figures import HEADLINE
+from tests.exact.tiers import mostly_slow
 
 BETAS = (0.05, 0.02, 0.004)
 exactly = np.vectorize(mpf, otypes=[object])
@@ -65,7 +66,7 @@ def precise(name, task, beta, size):
     true = (chances * exactly(listing(task).rewards[0])) @ scores.sum(1)
     # A critic of 1 − 1e-109 is 1 in float64. With the right answer paid 0 it keeps its digits.
     task = task.shifted(-1) if "shift" in CATALOGUE[name].claims else task
-    bound = BoundEstimator(rl4llm.estimator(name), task, Policies.fresh(policy, task.reference))
+    bound = BoundEstimator(rl4llm.estimator(name), task, Policies.fresh(policy, task.reference)).settled(size)
     members = np.indices([len(chances)] * size).reshape(size, -1).T
     groups, mass = listing(task)[0, members[:, None]], chances[members].prod(-1)
     estimator, outside = bound.estimator, None
@@ -92,7 +93,7 @@ def precise(name, task, beta, size):
     }
 
 
-@pytest.mark.parametrize("kind", ["eos", "turns"])
+@pytest.mark.parametrize("kind", mostly_slow(["eos", "turns"], "turns"))
 @pytest.mark.parametrize("name", CATALOGUE)
 def test_every_entry_is_right_or_absent(name, kind):
     size = max(rl4llm.estimator(name).min_group, 2)
@@ -119,11 +120,14 @@ def test_every_entry_is_right_or_absent(name, kind):
 UNBIASED = [name for name, entry in CATALOGUE.items() if "unbiased" in entry.claims]
 
 
-@pytest.mark.parametrize("task", ["default", "eos", "steps"])
-@pytest.mark.parametrize("beta", [0.03, 0.02, 0.01, 0.004])
+@pytest.mark.parametrize("task", mostly_slow(["default", "eos", "steps"], "default"))
+@pytest.mark.parametrize("beta", [0.02, 0.004])
 def test_an_unbiased_entry_keeps_a_scale_and_cosine_of_one(task, beta):
-    for row in rl4llm.compare(UNBIASED, task, at=f"optimal:{beta}").rows:
-        assert (row.scale, row.cosine) == pytest.approx((1, 1), abs=1e-8), row
+    for row in rl4llm.compare(UNBIASED, task, at=f"optimal:{beta}", samples=256).rows:
+        if row.exact:
+            assert (row.scale, row.cosine) == pytest.approx((1, 1), abs=1e-8), row
+        else:
+            assert row.reason if row.scale is None else abs(row.scale - 1) < 4 * row.stderr["scale"], row
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from mpmath import exp, fsum, log, mp, mpf, sqrt
 import rl4llm
 from rl4llm.analyses.verdicts import sentences
 from rl4llm.exact.figures import HEADLINE
+from tests.exact.tiers import mostly_slow
 
 NAMES = ("reinforce", "value-baseline", "rloo", "grpo", "maxrl", "gae", "exact-advantage", "reward-to-go")
 VOCAB, SIZE = 3, 2
@@ -124,7 +125,7 @@ def check(seed, name):
     return kept
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", mostly_slow(NAMES, "gae"))
 def test_figures_are_right_or_absent(name):
     kept = [check(seed, name) for seed in range(NAMES.index(name), 200, len(NAMES))]
     assert sum(kept) > len(kept) * len(HEADLINE) / 3

@@ -16,6 +16,7 @@ from rl4llm.exact import quadratic
 from rl4llm.exact.engine import measure, setting_at
 from rl4llm.exact.truth import Truth
 from rl4llm.exact.twin import headroom
+from tests.exact.tiers import mostly_slow
 
 DEFAULT, EOS = rl4llm.default_testbed(), rl4llm.eos_testbed(vocab=3, length=3, targets=[0, 1])
 
@@ -84,7 +85,7 @@ def against_every_group(task, estimator, size, at=None):
     return found
 
 
-@pytest.mark.parametrize("name", CATALOGUE)
+@pytest.mark.parametrize("name", mostly_slow(CATALOGUE, "dapo", "gae", "reinforce++", "gigpo", "top-entropy"))
 def test_every_entry_has_a_twin_with_its_mean(name):
     estimator = rl4llm.estimator(name, control="best")
     size = max(estimator.min_group, 3)
@@ -103,6 +104,7 @@ KINDS = [
     "grpo(kl=k3-loss,beta=0.2,entropy_bonus=0.1)",
     "gae(lam=0.7)",
     "opo",
+    "dapo(mask_truncated=true)",
     "dapo-dynamic",
     "dapo(groups_per_batch=1)",
     "reinforce++-baseline",
@@ -110,7 +112,7 @@ KINDS = [
 
 
 @pytest.mark.parametrize("name", KINDS)
-@pytest.mark.parametrize("kind", ["graded", "dense", "shared", "turns", "network"])
+@pytest.mark.parametrize("kind", mostly_slow(["graded", "dense", "shared", "turns", "network"], "graded"))
 def test_tables_and_the_best_are_exact(kind, name):
     task, rng = tiny(kind), np.random.default_rng(0)
     stale = rl4llm.stale_policies(task, updates=3, temperature=1.2) if kind != "network" else None
@@ -121,7 +123,7 @@ def test_tables_and_the_best_are_exact(kind, name):
 
 
 @pytest.mark.parametrize("name", ["rloo", "grpo", "opo", "dapo(groups_per_batch=1)", "grpo(control=best)"])
-@pytest.mark.parametrize("kind", ["graded", "dense", "network"])
+@pytest.mark.parametrize("kind", mostly_slow(["graded", "dense", "network"], "dense"))
 def test_no_change_to_the_best_helps_and_headroom_is_its_gain(kind, name):
     task, rng = tiny(kind), np.random.default_rng(1)
     best = rl4llm.moments(task, rl4llm.estimator(name, control="best"), group_size=3)
@@ -153,7 +155,7 @@ def test_no_random_table_beats_the_best(name, size, data):
     assert overall(task, other) >= overall(task, best) * (1 - 1e-12)
 
 
-@pytest.mark.parametrize("name", ["grpo", "opo", "maxrl"])
+@pytest.mark.parametrize("name", mostly_slow(["grpo", "opo", "maxrl"], "grpo"))
 @pytest.mark.parametrize("control", ["best", "best(lengths=true)"])
 def test_totals_stand_in_for_mixes_where_there_are_many(name, control, monkeypatch):
     """Groups are then summed by convolution, which sampling confirms."""

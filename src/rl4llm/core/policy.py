@@ -259,10 +259,6 @@ class Policies:
     reference: Policy
     draw: str = "independent"
 
-    def __post_init__(self) -> None:
-        if self.draw == "independent":
-            del vars(self)["draw"]
-
     @classmethod
     def fresh(cls, current: Policy, reference: Policy) -> "Policies":
         """Samples drawn from the current policy itself."""

@@ -206,8 +206,8 @@ def _blank_undefined(
     """Each row's reason. `errors` are standard errors; `bounds` are on rounding, if the mean is exact."""
     blank, variance, noise = _Blanks(values), values["variance"].copy(), errors.pop("signal", None)
     flat = truth.square < 1e-300
-    if moments.doubt:
-        blank.all(np.ones(len(signal), dtype=bool), moments.doubt)
+    if moments.draws is not None:
+        _too_few(blank, moments, errors["variance"] / variance)
     blank.all(~np.isfinite(signal), "the token weights are too large for float64")
     if bounds is not None:
         _rounded_away(blank, truth, np.sqrt(np.abs(signal)), variance, bounds, moments.precision)
@@ -215,8 +215,6 @@ def _blank_undefined(
         blank.all((variance == 0) & (signal == 0) & ~flat, "no sampled group had any signal: raise --samples")
         drowned = ~(signal > 2 * noise) & (variance > 0)
         blank.some(drowned, ("cosine", "snr"), "the mean's size is lost in sampling noise: raise --samples")
-    if moments.draws is not None:
-        _too_few(blank, errors["variance"] / variance, int(moments.draws.drawn.sum()))
     blank.some(flat, _DIRECTION, "the true gradient is zero, or too small for float64")
     unsure = ~flat & (truth.error > TOLERANCE["float64"])
     blank.some(unsure, (*_DIRECTION, "transfer"), f"the true gradient {_LOST}")
@@ -231,12 +229,18 @@ def _blank_undefined(
     return ["; ".join(each) or None for each in blank.reasons]
 
 
-def _too_few(blank: _Blanks, shares: Array, groups: int) -> None:
-    """Withhold a variance whose standard error is this share of it, if one or two groups carry it."""
-    for index in np.flatnonzero(shares > _CARRIED):
-        needed = 2 ** np.ceil(np.log2(groups * (4 * shares[index]) ** 2))
-        reason = f"a few groups carry all of the sampled variance: it needs --samples {needed:.0f}"
-        blank.some(np.arange(len(shares)) == index, _NOISE, reason)
+def _too_few(blank: _Blanks, moments: Moments, shares: Array) -> None:
+    """Withhold what the sample cannot show. `shares` are the variances' relative standard errors."""
+    assert moments.draws is not None
+    for index, share in enumerate(shares):
+        reason, row = moments.doubt, np.arange(len(shares)) == index
+        if reason is None and _CARRIED < share < np.inf:
+            needed = 2 ** np.ceil(np.log2(moments.draws.drawn.sum() * (4 * share) ** 2))
+            reason = f"one or two groups carry all of the sampled variance: it needs --samples {needed:.0f}"
+        if reason is not None and moments.exact_mean:
+            blank.some(row, _NOISE, reason)
+        elif reason is not None:
+            blank.all(row, reason)
 
 
 def _rounded_away(

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from rl4llm.core.arrays import Array, divide, dots
+from rl4llm.core.ties import settled
 from rl4llm.estimators.advantages.base import Sums
 from rl4llm.estimators.advantages.group import Reward
 from rl4llm.estimators.batch import Group
@@ -103,7 +104,7 @@ class Lookup(Control):
 
 
 @lru_cache(maxsize=8)
-def _arrangements(codes: tuple[int, ...], size: int) -> tuple[Table | None, Array, Array, Array]:
+def arrangements(codes: tuple[int, ...], size: int) -> tuple[Table | None, Array, Array, Array]:
     """For classes with these codes: the table of G − 2 responses, and the cases' codes. Then the case that
     each row reaches with one more of each class, (row, class), and a mix that makes each case.
     """
@@ -135,12 +136,17 @@ class Cases:
     def __init__(self, setting: TaskPolicies, size: int, lengths: bool) -> None:
         responses, self.size = _plain_responses(setting), size
         rows, labels, chances = sort_cases(responses, lengths)
+        if setting.task.edge_rewards is not None:
+            # Totals that tie may have been rounded differently on different prompts.
+            totals = [row[0] for own in rows for row in own]
+            same = dict(zip(totals, settled(np.array(totals)).tolist(), strict=True))
+            rows = [[(same[reward], length) for reward, length in own] for own in rows]
         classes = sorted({row for own in rows for row in own})
         self.rewards, self.lengths = np.array(classes).T
         self.coding = Coding.of(np.array(sorted({row[0] for row in classes})), size, lengths)
         self.codes = self.coding(self.rewards, self.lengths)
         try:
-            rest, self.keys, self._steps, self._mixes = _arrangements(tuple(self.codes.tolist()), size)
+            rest, self.keys, self._steps, self._mixes = arrangements(tuple(self.codes.tolist()), size)
         except NoRoute:
             raise NoRoute(_TOO_MANY) from None
         prompts, count, width = len(rows), len(classes), len(self.keys)
@@ -149,7 +155,7 @@ class Cases:
         places = [[classes.index(row) for row in own] for own in rows]
         self.p = np.zeros((prompts, count))
         for p, own, each in zip(self.p, places, chances, strict=True):
-            p[own] = each
+            p += np.bincount(own, each, count)
         self._rest = np.zeros((prompts, 0)) if rest is None else rest.chances_of_each(self.p)
         cells = self._steps + width * np.arange(count)
         self.given = _summed(cells, self._rest[..., None].repeat(count, -1), count * width)

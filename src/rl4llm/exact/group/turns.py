@@ -22,7 +22,7 @@ from rl4llm.core.arrays import Array, PerEdge, divide, dots
 from rl4llm.core.rollouts import FILLER
 from rl4llm.estimators.advantages.contrasts import Contrast, Norm
 from rl4llm.estimators.batch import Pool
-from rl4llm.exact.group.batches import pooled_shares
+from rl4llm.exact.group.batches import is_constant, pooled_shares
 from rl4llm.exact.group.every import AllGroups
 from rl4llm.exact.response.base import Responses
 from rl4llm.exact.response.geometry import Weights, response_inner
@@ -241,6 +241,8 @@ class TurnSums:
         self.sizes = estimator.aggregation.sizes(batch).astype(np.intp) * estimator.pooled
         frequencies = responses.task.prompt_weights
         self.shares = pooled_shares(estimator, size, self.sizes[..., 0], responses.chances, frequencies)
+        if is_constant(estimator):
+            self.sizes = 0 * self.sizes
         self.weights, self.sizes_of_weights, self.share = self._expected()
 
     def _sets(self, prompt: int) -> list[Set]:

@@ -5,8 +5,7 @@ from scipy.optimize import minimize
 import rl4llm
 from rl4llm import metrics
 from rl4llm.tasks.catalogue import TASKS
-from rl4llm.variants.calibration import CONFIDENCES
-from rl4llm.variants.reward_model import fit_bradley_terry
+from rl4llm.variants import CONFIDENCES, fit_bradley_terry
 
 
 @pytest.mark.parametrize("name", TASKS)

@@ -1,4 +1,7 @@
-"""tests/data/reference.json holds figures from a separate implementation of the same definitions."""
+"""tests/data/reference.json holds figures from a separate implementation of the same definitions.
+
+Its batch is one group.
+"""
 
 import json
 from functools import cache
@@ -10,7 +13,7 @@ import pytest
 import rl4llm
 from rl4llm import metrics
 
-REFERENCE = json.loads((Path(__file__).parent / "data" / "reference.json").read_text())
+REFERENCE = json.loads((Path(__file__).parents[1] / "data" / "reference.json").read_text())
 
 
 def close(expected):
@@ -24,12 +27,12 @@ def named(row):
 @cache
 def compared(name, length, offset, estimator, size):
     task = rl4llm.make_task(name, length=length, reward_offset=offset)
-    return rl4llm.compare(estimator, task, group_size=size).rows
+    return rl4llm.compare(estimator, task, group_size=size, groups_per_batch=1).rows
 
 
 @cache
 def rested(estimator, kl, beta):
-    return rl4llm.fixed_point(estimator, kl=kl, beta=beta)
+    return rl4llm.fixed_point(estimator, kl=kl, beta=beta, groups_per_batch=1)
 
 
 @pytest.mark.parametrize("row", REFERENCE["pass_rates"], ids=named)

@@ -23,10 +23,12 @@ from tests.episodes import (
     assert_alike,
     centred,
     gigpo,
+    in_a_large_batch,
     policies,
     seeded,
     z,
 )
+from tests.exact.tiers import mostly_slow
 
 WORLDS = {
     "three turns": World(26, turns=3),
@@ -39,6 +41,8 @@ WORLDS = {
 
 def check(world, spec, method, size=3, route="exact", others=((1.0, ()),), **named):
     task, at = policies(world, **named)
+    if rl4llm.estimator(spec).groups_per_batch == np.inf:
+        method = in_a_large_batch(method, world, **named)
     found = rl4llm.moments(task, spec, group_size=size, at=at, route=route)
     assert found.route != "all groups" or route == "all-groups"
     for x in range(world.prompts):
@@ -51,19 +55,21 @@ def test_every_entry_has_a_brute_force():
     assert ENTRIES.keys() <= METHODS.keys()
 
 
-@pytest.mark.parametrize("world", WORLDS)
+@pytest.mark.parametrize("world", mostly_slow(WORLDS, "hidden"))
 @pytest.mark.parametrize("spec", METHODS)
 def test_on_policy(spec, world):
     check(WORLDS[world], spec, METHODS[spec])
+    if rl4llm.estimator(spec).spans_batch:
+        check(WORLDS[world], rl4llm.estimator(spec, groups_per_batch=1), METHODS[spec])
 
 
-@pytest.mark.parametrize("spec", METHODS)
+@pytest.mark.parametrize("spec", mostly_slow(METHODS, "rows-split"))
 def test_whole_groups_get_the_same_weights(spec):
     check(WORLDS["messages"], spec, METHODS[spec], 2, "all-groups", current="new", old="old")
 
 
 @pytest.mark.parametrize("world", ["messages", "machine"])
-@pytest.mark.parametrize("spec", METHODS)
+@pytest.mark.parametrize("spec", mostly_slow(METHODS, "gigpo"))
 def test_stale_samples_and_a_kl_loss(spec, world):
     chosen = rl4llm.estimator(spec, kl="k3-loss", beta=0.2)
     check(WORLDS[world], chosen, replace(METHODS[spec], k3_loss=0.2), current="new", old="old")
@@ -77,6 +83,7 @@ def test_a_kl_term_in_the_reward(spec):
     check(WORLDS["hidden"], chosen, replace(METHODS[spec], k1_reward=0.2), current="new")
 
 
+@pytest.mark.slow
 def test_a_larger_group():
     for spec in ("gigpo-code", "turn-sample", "rows-stats"):
         check(WORLDS["hidden"], spec, METHODS[spec], 5)
@@ -185,7 +192,7 @@ def test_the_simpler_form_for_one_turn_gives_the_same_weights(name):
     assert rl4llm.moments(rl4llm.make_task("chain-eos", length=40), name).exact
 
 
-@pytest.mark.parametrize("task", ["guess", "tool"])
+@pytest.mark.parametrize("task", mostly_slow(["guess", "tool"], "guess"))
 def test_every_mean_is_exact_at_eight_and_agrees_with_draws(task):
     for row in rl4llm.compare(list(ENTRIES), task, samples=1500).rows:
         if task == "tool" and row.estimator.startswith("gigpo"):
@@ -209,6 +216,7 @@ def test_a_sampled_variance_beside_an_exact_mean(monkeypatch):
     assert 0 < abs(row.variance - exact.variance) < 4 * row.stderr["variance"] < 0.05 * exact.variance
 
 
+@pytest.mark.slow
 def test_rewards_along_the_way_keep_grpo_exact():
     short = rl4llm.make_task("steps-dense", vocab=3, length=5)
     for spec in ("grpo", "maxrl", "pass@k"):

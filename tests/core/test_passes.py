@@ -1,11 +1,13 @@
 """The compiled passes against their NumPy twins, and the long tasks against a list of their responses."""
 
 import numpy as np
+import pandas
 import pytest
 
 import rl4llm
 from rl4llm import metrics
 from rl4llm.core import passes
+from rl4llm.core.tally import compact
 
 
 @pytest.mark.parametrize("name", ["chain", "chain-eos", "steps", "steps-dense"])
@@ -62,3 +64,19 @@ def test_length_drift_is_the_change_in_the_mean_length_of_right_and_wrong_answer
     row = rl4llm.compare("grpo", task).rows[0]
     expected = slopes(rl4llm.moments(task, "grpo").mean / row.scale) - slopes(rl4llm.true_gradient(task))
     assert (row.length_drift_right, row.length_drift_wrong) == pytest.approx(expected, rel=1e-6)
+
+
+@pytest.mark.parametrize("options", [{}, {"staleness": 2}, {"mask_truncated": True}])
+def test_joining_endings_changes_no_figure(options, monkeypatch):
+    task = rl4llm.make_task("chain-eos", length=6, reward_offset=2)
+    assert compact(task).outcomes.size < task.outcomes.size / 2
+
+    def rows():
+        found = rl4llm.compare(
+            ["rloo", "grpo", "dapo", "gae", "grpo(control=best)"], task, samples=64, **options
+        )
+        return pandas.json_normalize([row.to_dict() for row in found.rows]).drop(columns="rounding")
+
+    plain = rows()
+    monkeypatch.setattr(passes, "COMPILED_FROM", 1)
+    pandas.testing.assert_frame_equal(rows(), plain, rtol=1e-8, atol=1e-12)

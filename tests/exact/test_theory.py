@@ -1,4 +1,4 @@
-"""The identities of docs/theory.md, summed over a list of every response and set beside the engine.
+"""The identities of docs/evidence/theory.md, summed over a list of every response and set beside the engine.
 
 Nothing here uses the library's passes: paths, scores and values are worked out from the tables directly.
 """
@@ -204,7 +204,7 @@ def test_what_depends_on_the_parameters():
 
 
 def test_the_manual_names_tests_that_exist():
-    docs = Path(__file__).parents[1] / "docs"
+    docs = Path(__file__).parents[2] / "docs" / "evidence"
     pages = "".join((docs / name).read_text("utf-8") for name in ("theory.md", "limits.md"))
     here = {name for name in globals() if name.startswith("test_")} - {
         "test_the_manual_names_tests_that_exist"

@@ -13,7 +13,8 @@ from rl4llm.core.policy import Policies
 from rl4llm.estimators.bound import BoundEstimator
 from rl4llm.exact.engine import find_route, setting_at
 from rl4llm.exact.response.base import TaskPolicies
-from tests.episodes import METHODS, Machine, Prompt, World, policies, steps_of
+from tests.episodes import METHODS, Machine, Prompt, World, in_a_large_batch, policies, steps_of
+from tests.exact.tiers import mostly_slow
 
 MESSAGES, MACHINE = World(25, turn_length=2, end_of_turn=1), Machine(28, turns=3)
 
@@ -50,10 +51,10 @@ def split_by_turn(brute, method, size):
 @pytest.mark.parametrize("world", [MESSAGES, MACHINE], ids=["messages", "machine"])
 @pytest.mark.parametrize(
     "spec",
-    [
+    mostly_slow([
         "reinforce", "rloo(aggregation=response-mean)", "grpo", "turn-reward-to-go(gamma=0.6)",
         "turn-gae(gamma=0.8, lam=0.5, aggregation=response-mean)", "gigpo", "rows-stats",
-    ],
+    ], "reinforce"),
 )  # fmt: skip
 def test_the_split_by_turn(spec, world):
     task, at = policies(world, "new", "old")
@@ -61,7 +62,8 @@ def test_the_split_by_turn(spec, world):
         task, rl4llm.estimator(spec, kl="k3-loss", beta=0.2), group_size=3, at=at, turns=True
     )
     for x in range(world.prompts):
-        variance, luck = split_by_turn(Prompt(world, x, "new", "old"), replace(METHODS[spec], k3_loss=0.2), 3)
+        method = in_a_large_batch(replace(METHODS[spec], k3_loss=0.2), world, current="new", old="old")
+        variance, luck = split_by_turn(Prompt(world, x, "new", "old"), method, 3)
         np.testing.assert_allclose(found.variance[x], variance, rtol=1e-9, atol=1e-14)
         np.testing.assert_allclose(found.environment[x], luck, rtol=1e-9, atol=1e-14)
     assert min(found.follow.min(), found.choice.min()) >= 0
@@ -132,7 +134,10 @@ def test_unbiased_methods_rest_at_the_optimal_policy(task):
         assert row.kl_to_optimal < 1e-12
 
 
-@pytest.mark.parametrize("spec", ["grpo(kl=k3-loss)", "gigpo(kl=k1-reward)", "rows-copy(kl=k3-loss)"])
+@pytest.mark.parametrize(
+    "spec",
+    mostly_slow(["grpo(kl=k3-loss)", "gigpo(kl=k1-reward)", "rows-copy(kl=k3-loss)"], "grpo(kl=k3-loss)"),
+)
 def test_biased_methods_rest_elsewhere(spec):
     task = rl4llm.make_task("guess")
     found = rl4llm.fixed_point(spec, task, group_size=4)
@@ -144,6 +149,7 @@ def test_biased_methods_rest_elsewhere(spec):
     assert np.abs(update.sum(0)).max() < 1e-8
 
 
+@pytest.mark.slow
 def test_training_learns_to_use_the_hints_and_not_the_secret():
     task = rl4llm.make_task("guess")
     best = metrics.expected_reward(task, rl4llm.optimal_policy(task, 1e-6)).mean()
