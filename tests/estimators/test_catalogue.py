@@ -1,5 +1,7 @@
 """Each property that a catalogue entry claims is measured, and so is each one that it does not claim."""
 
+import pickle
+
 import numpy as np
 import pytest
 
@@ -123,6 +125,12 @@ def test_dppo_has_the_bounds_of_verls_example(name, cosine):
 def test_rows_split_is_slimes_code():
     row = rl4llm.compare("rows-split", "tool", groups_per_batch=1).rows[-1]
     assert row.cosine == pytest.approx(0.741, abs=5e-4)
+
+
+@pytest.mark.parametrize("name", CATALOGUE)
+def test_an_entry_that_has_been_used_can_be_pickled(name):
+    used = rl4llm.estimator(name)
+    assert pickle.loads(pickle.dumps((used, used.structure))) == (used, used.structure)
 
 
 def test_remax_costs_one_more_rollout():

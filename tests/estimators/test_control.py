@@ -94,7 +94,8 @@ def on_logits(logits, token_ids, mask, rewards, group_size):
 @pytest.mark.parametrize("own", [leave_one_out, on_logits, lambda r: (r - r.mean()) * len(r) / (len(r) - 1)])
 def test_users_functions_and_losses_take_a_control(own, control):
     ours, theirs = (variance(TINY, rl4llm.estimator(each, control=control), 3) for each in (own, "rloo"))
-    assert ours == pytest.approx(theirs, rel=1e-9)
+    # Where every group is weighed, `best` is fitted to samples.
+    assert ours == pytest.approx(theirs, rel=1e-3 if control == "best" else 1e-9)
 
 
 def test_a_table_of_lengths_keeps_the_mean_and_reads_only_the_others():

@@ -120,6 +120,7 @@ def test_the_optimal_token_baseline_is_biased_on_the_hard_prompt():
     assert abs(row.cosine - 0.958) < 4 * row.stderr["cosine"] < 0.04
 
 
+@pytest.mark.slow
 def test_the_optimal_token_baseline_is_verls():
     torch = pytest.importorskip("torch")
     pytest.importorskip("rl4llm.trainers.verl.code")

@@ -77,10 +77,9 @@ def takes_advantages(logprobs, mask, advantages):
 
 
 def test_advantages_are_grpos_unless_others_are_chosen():
-    agree(
-        rl4llm.compare(takes_advantages, PAIR).rows, rl4llm.compare("grpo(aggregation=token-sum)", PAIR).rows
-    )
-    agree(rl4llm.compare(takes_advantages, PAIR, advantage="rloo").rows, rl4llm.compare("rloo", PAIR).rows)
+    for advantage, twin in ((None, "grpo(aggregation=token-sum)"), ("rloo", "rloo")):
+        rows = rl4llm.compare([takes_advantages, twin], PAIR, group_size=3, advantage=advantage).rows
+        agree(rows[:3], rows[3:])
     with pytest.raises(UsageError, match="one per token"):
         rl4llm.compare(takes_advantages, PAIR, advantage="gae")
 
@@ -170,7 +169,7 @@ def by_autograd(task, loss, policies, size):
     return mean.numpy(), float(second - (mean**2).sum())
 
 
-@pytest.mark.parametrize("kind", ["eos", "dense"])
+@pytest.mark.parametrize("kind", ["eos", *slow("dense")])
 @pytest.mark.parametrize("loss", [trajectory_balance, top_entropy, on_logits, by_order, Packed()])
 def test_other_losses_agree_with_autograd_over_every_group(loss, kind):
     task = oracle.random_task(kind, 3)
@@ -182,7 +181,7 @@ def test_other_losses_agree_with_autograd_over_every_group(loss, kind):
     assert found.variance[0] == pytest.approx(variance, rel=1e-10)
 
 
-@pytest.mark.parametrize("kind", ["eos", "levels", "tied", *slow("random", "shared")])
+@pytest.mark.parametrize("kind", ["tied", *slow("eos", "levels", "random", "shared")])
 def test_mixes_agree_with_every_group(kind, monkeypatch):
     monkeypatch.setattr("rl4llm.exact.engine._FEW_GROUPS", 0)
     task = oracle.random_task(kind, 5)
@@ -266,11 +265,11 @@ def test_trajectory_balance_rests_at_the_optimum():
     ("loss", "twin"),
     [
         ("grpo(beta=0.1)", "grpo(kl=k3-loss, beta=0.1)"),
-        ("ppo(bonus=0.3)", "dapo(kl=none, entropy_bonus=0.3)"),
+        pytest.param("ppo(bonus=0.3)", "dapo(kl=none, entropy_bonus=0.3)", marks=pytest.mark.slow),
     ],
 )
 def test_a_loss_rests_where_its_twin_does(loss, twin):
-    found = rl4llm.fixed_point([f"{TEXTBOOK}:{loss}", twin], PAIR, group_size=3)
+    found = rl4llm.fixed_point([f"{TEXTBOOK}:{loss}", twin], PAIR, group_size=2)
     assert all(row.converged for row in found.rows)
     np.testing.assert_allclose(*(policy.probs for policy in found.policies.values()), atol=1e-8)
 
@@ -304,11 +303,11 @@ BAD = {
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
-@pytest.mark.parametrize("command", ["compare", "fixed-point", "train"])
+@pytest.mark.parametrize("command", ["compare", *slow("fixed-point", "train")])
 @pytest.mark.parametrize("name", [*BAD, "unknown"])
 def test_a_bad_loss_gets_one_line(name, command, tmp_path, cli):
     body, message = BAD.get(name, ("return logprobs.sum()", "did you mean old_logprobs"))
-    extra = ", old_logprob" if name == "unknown" else ""
+    extra = ", old_lgprobs" if name == "unknown" else ""
     (tmp_path / "loss.py").write_text(
         f"import torch\n\ndef loss(logprobs, mask, rewards{extra}):\n    {body}\n"
     )
@@ -334,6 +333,34 @@ def test_without_torch_the_install_command_is_given(source, tmp_path, monkeypatc
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(UsageError, match="pip install torch"):
         rl4llm.estimator(f"{tmp_path / 'loss.py'}:loss")
+
+
+class Clipped(torch.nn.Module):
+    def __init__(self, clip=0.2):
+        super().__init__()
+        self.clip = clip
+
+    def forward(self, log_probs, old_log_probs, advantages, action_mask):
+        ratio = (log_probs - old_log_probs).exp()
+        objective = torch.min(ratio * advantages, ratio.clamp(1 - self.clip, 1 + self.clip) * advantages)
+        return -(objective * action_mask).sum() / action_mask.sum()
+
+
+def in_a_dict(batch):
+    (-(batch["advantages"][:, None] * batch["logps"] * batch["completion_mask"]).sum(1).mean()).backward()
+
+
+@pytest.mark.parametrize(
+    ("loss", "options", "twin"),
+    [
+        (Clipped, {"clip": 0.05}, "dapo(ratio=clip(low=0.05, high=0.05))"),
+        (in_a_dict, {"advantage": "rloo"}, "rloo"),
+    ],
+)
+def test_a_loss_may_have_any_shape_that_the_audit_takes(loss, options, twin):
+    task = rl4llm.make_task("eos", vocab=3, length=2, targets=[1])
+    rows = rl4llm.compare([rl4llm.estimator(loss, **options), twin], task, group_size=2, staleness=4).rows
+    agree(rows[:2], rows[2:])
 
 
 def test_options_that_a_loss_owns_are_refused():

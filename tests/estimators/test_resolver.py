@@ -61,9 +61,9 @@ def test_a_first_parameter_gets_what_its_name_means():
 
 def test_no_name_with_another_meaning_is_given_the_rewards():
     pytest.importorskip("torch")
-    from rl4llm.losses import inputs
+    from rl4llm.losses import binding
 
-    for name in {*inputs.INPUTS, *RATIO_INPUTS, "prompt", "history", "prefix", "ids", "beta"} - set(INPUTS):
+    for name in {*binding.INPUTS, *RATIO_INPUTS, "prompt", "history", "prefix", "ids", "beta"} - set(INPUTS):
         with pytest.raises(UsageError):
             rl4llm.estimator(eval(f"lambda {name}: {name}"))
 

@@ -102,7 +102,7 @@ KL = {"beta": 0.3}
 CASES = {
     "ratio": (Estimator(RLOO, ratio=Capped()), "rloo", {"ratio": "truncated(cap=1.3)"}),
     "ratio of a response": (Estimator(RLOO, ratio=WholeResponse()), "rloo", {"ratio": "sequence"}),
-    "ratio's helper": (Estimator(RLOO, ratio=ByRatio(cap=np.inf)), "rloo", {"ratio": "clip"}),
+    "ratio's helper": (Estimator(RLOO, ratio=ByRatio(0.2, 0.2, np.inf)), "rloo", {"ratio": "clip"}),
     "ratio's penalty": (Estimator(RLOO, ratio=PerToken()), "rloo", {"ratio": "quadratic-penalty"}),
     "correction": (
         Estimator(RLOO, ratio=Clip(), correction=Capped()),
@@ -159,6 +159,8 @@ def test_compare_gives_its_twins_figures(case):
 def test_training_follows_its_twin(case, expected):
     mine, name, options = CASES[case]
     plan = {"steps": 6, "seeds": 1, "group_size": SIZE, "lag": 2, "temperature": 1.3, "expected": expected}
+    # An undeclared normaliser may read other groups, and drawing those would move the seed's stream.
+    plan["groups_per_batch"] = 1
     ours, theirs = (
         rl4llm.train(each, TASK, **plan, **({} if each.kl else {"kl": "none"})).to_pandas()["reward"]
         for each in (mine, rl4llm.estimator(name, **options))

@@ -214,17 +214,17 @@ class Estimator(Weigher):
         """The KL term, if it is in force in the loss."""
         return self.kl if self.kl and self.kl.beta and not self.kl.in_reward else None
 
-    @property
+    @cached_property
     def spans_batch(self) -> bool:
         """Whether other groups of the batch affect a group's weights."""
         return self.whiten is not None or self.aggregation.structure.reads_batch or self.sees_groups
 
-    @property
+    @cached_property
     def sees_groups(self) -> bool:
         """Whether it must be shown those groups whole. Otherwise their `Pool` is enough."""
         return self.advantage.structure.across_groups
 
-    @property
+    @cached_property
     def batch(self) -> float | None:
         """The number of groups in the batch that its figures are for: `math.inf` for the large batch, and
         None if they hold for any. Figures for different batches are not ranked against each other.
@@ -252,7 +252,7 @@ class Estimator(Weigher):
         """The responses that are generated for a group of this size, such as ReMax's greedy one besides."""
         return size + self.advantage.extra_rollouts
 
-    @property
+    @cached_property
     def pooled(self) -> bool:
         """Whether a normaliser spans several responses: those of the group, or of the whole batch."""
         aggregation = self.aggregation.structure

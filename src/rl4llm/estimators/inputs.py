@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from rl4llm.usercode.calling import parameters_of  # noqa: F401
-
 F = TypeVar("F", bound=Callable[..., Any])
 
 # What a NumPy advantage may name, with its shape for a group of G responses and a length limit of L.

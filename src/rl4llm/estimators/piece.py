@@ -1,6 +1,7 @@
 """What all pieces of an estimator share: they declare their structure, and the engine asks them for it."""
 
 import pkgutil
+from functools import cached_property
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -18,10 +19,18 @@ class Piece:
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
+        if isinstance(own := vars(cls).get("structure"), property) and own.fget is not None:
+            # Pieces are immutable, and the engine asks hundreds of times.
+            cls.structure = cached_property(own.fget)
+            cls.structure.__set_name__(cls, "structure")
         stating = [each for each in cls.__mro__ if "structure" in vars(each)]
         below = cls.__mro__[: cls.__mro__.index(stating[0])]
         if any(_overrides_a_method(each, stating[0]) for each in below):
             cls.structure = vars(stating[-1])["structure"]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A `structure` may hold lambdas, which cannot be pickled. It is worked out again."""
+        return {name: value for name, value in vars(self).items() if name != "structure"}
 
 
 def _overrides_a_method(child: type, parent: type) -> bool:

@@ -126,18 +126,18 @@ class Loss(Estimator):
     def measured_against(self, beta: float | None) -> "Loss":
         return self if beta is None else replace(self, yardstick=beta)
 
-    @property
+    @cached_property
     def spans_batch(self) -> bool:
         return self.span == Span.TOKENS or super().spans_batch
 
-    @property
+    @cached_property
     def sees_groups(self) -> bool:
         if self.span == Span.COUNT and 1 < self.groups_per_batch < math.inf:
             return True
         by_rows = self.span == Span.TOKENS and self.aggregation.structure.by_rows
         return self.span == Span.GROUPS or by_rows or super().sees_groups
 
-    @property
+    @cached_property
     def batch(self) -> float | None:
         return self.in_drawn_batch().groups_per_batch if self.sees_groups else super().batch
 

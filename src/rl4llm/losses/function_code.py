@@ -12,17 +12,19 @@ from torch.overrides import TorchFunctionMode
 from rl4llm.core.arrays import Array
 from rl4llm.errors import UsageError
 from rl4llm.estimators.batch import Batch
-from rl4llm.losses.call import Call, working_call
+from rl4llm.losses.binding import EOS_NAMES, PAD_NAMES
+from rl4llm.losses.call import Call
+from rl4llm.losses.conventions import working_call
 from rl4llm.losses.estimator import Ascent
-from rl4llm.losses.inputs import EOS_NAMES, PAD_NAMES
 from rl4llm.losses.precision import Lifted
 from rl4llm.losses.script import Outcome, Script
 from rl4llm.losses.staging import script_of, trial_script, variations
 from rl4llm.usercode.calling import brief, failure
 from rl4llm.usercode.state import untouched
 
-# What a group is forecast to take: where torch.vmap can run the loss, and where it is called batch by batch.
-_MAPPED, _LOOPED = 2e-5, 4e-4
+# What a group is forecast to take: where torch.vmap can run the loss, where it is called batch by batch,
+# and where it also runs its own backward pass.
+_MAPPED, _LOOPED, _UPDATED = 2e-5, 4e-4, 3e-3
 _DIFFERENTIATED = ("logprobs", "entropies", "logits")
 # A sum this small beside the largest entry is rounding.
 _ROUNDING = {"float64": 1e-9, "float32": 1e-6}
@@ -30,10 +32,10 @@ _ROUNDING = {"float64": 1e-9, "float32": 1e-6}
 _BLOCK = 512
 # What a batch must hold for a function that names one of these.
 _READS = {
-    "distributions": ("logits", "entropies"),
-    "tokens": ("logits", "entropies", "token_ids", "tokens", *EOS_NAMES),
+    "distributions": ("logits", "old_logits", "ref_logits", "entropies"),
+    "tokens": ("logits", "old_logits", "ref_logits", "entropies", "token_ids", "tokens", *EOS_NAMES),
     "states": ("states",),
-    "reference": ("ref_logprobs",),
+    "reference": ("ref_logprobs", "ref_logits"),
 }
 
 
@@ -72,7 +74,8 @@ class FunctionCode:
         self.call = self.call.having(lifted=bool(narrow.found - {torch.float32}))
         self.precision = "float32" if narrow.found else "float64"
         self._mapped = self._can_be_mapped(trial, other)
-        self.seconds_per_group = _MAPPED if self._mapped else _LOOPED
+        slow = _UPDATED if self.call.conventions.backward else _LOOPED
+        self.seconds_per_group = _MAPPED if self._mapped else slow
 
     def _working(self) -> tuple[Script, Script]:
         """Two trial batches of a size that it accepts, once `call` has conventions that it accepts."""
@@ -98,7 +101,8 @@ class FunctionCode:
     def _stackable(self) -> bool:
         """Whether each batch's inputs are a slice of those of all batches together."""
         ways = self.call.conventions
-        return not (ways.distributed or ways.packing != "none" or self.gives_advantages)
+        apart = ways.distributed or ways.backward or ways.packing != "none" or ways.group_ids == "array"
+        return not (apart or self.gives_advantages)
 
     def _can_be_mapped(self, trial: Script, other: Script) -> bool:
         """A function with state might keep vmap's tensors, so only one with none, and no dice, gets them."""
@@ -115,7 +119,8 @@ class FunctionCode:
 
     @np.errstate(all="ignore")
     def __call__(self, batch: Batch, advantages: Array) -> Ascent:
-        if advantages.shape[-1] > 1 and self.call.names("advantages"):
+        per_response = self.call.names("advantages") and self.call.conventions.advantages != "tokens"
+        if advantages.shape[-1] > 1 and per_response:
             raise UsageError(
                 f"{self.name} takes one advantage per response, and this --advantage gives one per token: "
                 "name token_advantages, or choose another"

@@ -18,32 +18,43 @@ from rl4llm.estimators.advantages.baselines import state_value
 from rl4llm.estimators.advantages.group import Reward, Standardised
 from rl4llm.estimators.advantages.stepwise import Gae
 from rl4llm.estimators.inputs import INPUTS, LOSS_INPUTS, is_marked
+from rl4llm.losses.binding import EMPTY, Binding
 from rl4llm.losses.estimator import Loss
 from rl4llm.losses.target import Feature, Target
 from rl4llm.tasks.catalogue import make_task
-from rl4llm.usercode.calling import is_module, parameters_of, takes_any
+from rl4llm.usercode.calling import is_module, parameters_of
 from rl4llm.usercode.state import untouched
 
 
-def _recipe(function: Any, name: str, settings: Mapping[str, Any]) -> resolver.Recipe | None:
-    if not is_for_torch(function, settings):
+def _recipe(code: Any, name: str, settings: Mapping[str, Any]) -> resolver.Recipe | None:
+    binding = Binding.of(code, name, settings)
+    if not _is_for_torch(code, binding, settings):
         return None
     given = {*INPUTS, "advantages", "token_advantages", "logits", "total_tokens"}
+    takes_advantages = any(
+        slot.input in ("advantages", "token_advantages", "values") for slot in binding.slots
+    )
     return resolver.Recipe(
         name,
-        partial(of_function, function, name),
-        frozenset(parameters_of(function).keys() - given | {"separable"}),
-        resolver.WHOLE_LOSS if takes_advantages(function) else resolver.SHARED,
-        open_ended=takes_any(function),
+        partial(_of_function, code, name),
+        frozenset({"separable", *(slot.name for slot in binding.slots if slot.key not in given)}),
+        resolver.WHOLE_LOSS if takes_advantages else resolver.SHARED,
+        open_ended=binding.takes_any,
     )
 
 
-def is_for_torch(function: Callable[..., Any], options: Mapping[str, Any]) -> bool:
+def _is_for_torch(function: Callable[..., Any], binding: Binding, options: Mapping[str, Any]) -> bool:
     """Whether it takes tensors rather than NumPy arrays. Where its parameters do not say, it is tried."""
+    if binding.method or is_module(function):
+        return True
     named = parameters_of(function)
     unset = {name for name, each in named.items() if each.default is each.empty} - {*INPUTS, *options}
     differentiable, imported = "logprobs" in named, _imports_torch(function)
-    if is_module(function) or "logits" in unset:
+    # The inputs that it needs under other spellings, or inside an object, as no NumPy advantage can.
+    needed = {slot.input for slot in binding.slots if slot.default is EMPTY} - {*named, None, "rewards"}
+    if "logits" in unset or needed & {"logprobs", "logits"}:
+        return True
+    if unset and needed and (differentiable or imported or len(needed) > 1):
         return True
     if unset & set(LOSS_INPUTS):
         return differentiable or (imported and len(named) > 1)
@@ -79,11 +90,7 @@ def _imports_torch(function: Callable[..., Any]) -> bool:
     return any(isinstance(each, ModuleType) and each.__name__.split(".")[0] == "torch" for each in found)
 
 
-def takes_advantages(function: Callable[..., Any]) -> bool:
-    return not parameters_of(function).keys().isdisjoint(("advantages", "token_advantages", "values"))
-
-
-def of_function(function: Callable[..., Any], name: str, options: dict[str, Any]) -> Loss:
+def _of_function(function: Callable[..., Any], name: str, options: dict[str, Any]) -> Loss:
     _require_torch(name)
     from rl4llm.losses.call import Call
     from rl4llm.losses.function_code import FunctionCode
@@ -91,10 +98,9 @@ def of_function(function: Callable[..., Any], name: str, options: dict[str, Any]
     declared = is_marked(function, "separable")
     if "separable" in options and "separable" not in parameters_of(function):
         declared = flag("separable", options.pop("separable"))
-    for option in options.keys() & set(LOSS_INPUTS) & {"group_size", "total_tokens", "temperature"}:
-        if option != "temperature" or "logits" in parameters_of(function):
-            raise UsageError(f"{name} is given {option} by the engine: leave out --set {option}")
     call = Call.of(function, name, options)
+    for option in call.settings.keys() & {"group_size", *["temperature"] * call.names("logits")}:
+        raise UsageError(f"{name} is given {option} by the engine: leave out --set {option}")
     advantage: Advantage = Reward()
     if call.names("advantages", "token_advantages"):
         advantage = Standardised()

@@ -53,7 +53,7 @@ class AcrossTheBatch(Estimator):
         own, why = super().structure, "it normalises over the rows of the whole batch"
         return own if self.groups_per_batch == 1 else replace(own, opaque=why, entangled=why)
 
-    @property
+    @cached_property
     def spans_batch(self) -> bool:
         return True
 

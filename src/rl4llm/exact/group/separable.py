@@ -120,6 +120,12 @@ class Separable(Weighing):
                 advance(self.work[:, mix].sum())
         return Sums(unstacked(table[..., :-1]), table[..., -1], square, kept, clipped, tokens)
 
+    def by_mix(self) -> Iterator[tuple[Array, Array, Weights]]:
+        """Each mix that can occur: its counts, each prompt's chance of it, and the responses' weights."""
+        rng = np.random.default_rng(0)
+        for mix in np.flatnonzero(self.groups.any(0)).tolist():
+            yield self.mixes.counts[mix], self.chances[:, mix], unstacked(self._table(mix, rng)[..., :-1])
+
     def _square(self, weights: Weights, counts: Array, given: Array) -> Array:
         """E[‖ĝ‖² | the mix]. `given` is (prompt, class, response): its chance within the class."""
         every = self.responses.every

@@ -67,9 +67,10 @@ def try_declarations(bound: BoundEstimator, size: int) -> None:
         Random: the code drew random numbers, kept state, or gave other weights the second time.
         UsageError: it is marked symmetric, and its weights changed with the group's order.
     """
-    estimator, rng = bound.estimator.without_control, np.random.default_rng(0)
+    estimator = bound.estimator.without_control
     if not estimator.advantage.structure.code and not (estimator.whole_loss and estimator.structure.code):
         return
+    rng = np.random.default_rng(0)
     rollouts = bound.drawn(trial_groups(bound, size), size, rng)
     with _repeatable(estimator):
         found, again = (estimator.weigh(bound.batch(rollouts)) for _ in range(2))
