@@ -10,6 +10,9 @@ import rl4llm
 from rl4llm.errors import UsageError
 from rl4llm.files.runs import load_training, save_training
 from rl4llm.methods import session, train
+from rl4llm.usercode.loading import load_object
+from rl4llm.usercode.saving import decoded
+from rl4llm.usercode.state import Snapshot
 
 SMALL = rl4llm.make_task("eos", vocab=3, length=3, targets=[0, 1])
 RUNNING = """
@@ -171,3 +174,27 @@ def test_a_damaged_state_is_one_line():
     part[0].state["code.json"] = part[0].state["code.json"][:-9]
     with pytest.raises(UsageError, match="is damaged: leave out --resume"):
         train("mine.py:f", SMALL, seeds=1, resume=part, **OPTIONS)
+
+
+def test_the_expected_update_of_a_function_with_state_is_refused():
+    Path("mine.py").write_text(RUNNING)
+    with pytest.raises(UsageError, match="leave out --expected"):
+        train("mine.py:f", SMALL, expected=True, beta=0, **OPTIONS)
+
+
+def test_the_stored_sample_with_a_functions_state_goes_on():
+    folder = Path(__file__).parents[1] / "formats" / "run-2-state"
+    part, function = load_training(folder), load_object(f"{folder}/running.py:f")
+    copies = decoded(
+        Snapshot(function), {key[5:]: each for key, each in part[0].state.items() if "code." in key}
+    )
+    baselines = []
+    for each in copies:
+        each.restore()
+        baselines.append(-function(np.zeros(1))[0])
+    assert baselines == pytest.approx([0.343965467, 0.258184496])
+    resumed, whole = (
+        train(f"{folder}/running.py:f(label=running)", SMALL, seeds=2, resume=each, **OPTIONS)
+        for each in (part, None)
+    )
+    np.testing.assert_allclose(resumed[0].params, whole[0].params, atol=1e-6)

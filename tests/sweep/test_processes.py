@@ -39,7 +39,7 @@ def cluster(tmp_path_factory):
         yield started
 
 
-@pytest.fixture(params=["local", "dask"])
+@pytest.fixture(params=["local", pytest.param("dask", marks=pytest.mark.slow)])
 def where(request):
     return (
         ["--workers", "2"]
@@ -96,7 +96,9 @@ def test_the_cluster_listens_on_loopback_only(cluster):
     assert listening(*(process.pid for process in cluster.processes)) == {"127.0.0.1"}
 
 
-@pytest.mark.parametrize("command", ["compare", "train", "fixed-point"])
+@pytest.mark.parametrize(
+    "command", ["compare", *(pytest.param(name, marks=pytest.mark.slow) for name in ("train", "fixed-point"))]
+)
 def test_rows_are_identical_locally_and_on_dask(cluster, small, command):
     sources = {
         "mine.py": "from helper import SHARE\ndef f(rewards): return rewards - SHARE * rewards.mean()\n"
@@ -122,8 +124,12 @@ def test_rows_are_identical_locally_and_on_dask(cluster, small, command):
         assert (sweep.computed, sweep.failed) == (sweep.cells * 2 // 3, sweep.cells // 3)
     for name in ("sweep.csv", "summary.csv"):
         assert Path("here", name).read_bytes() == Path("there", name).read_bytes()
+    for name, source in sources.items():
+        Path(name).write_text(source)
+    assert run_sweep(grid, "there", scheduler=cluster.address).reused == sweep.computed
 
 
+@pytest.mark.slow
 def test_killing_a_worker_loses_and_repeats_nothing(where):
     with held_up(where) as (process, worker):
         kept = finished()
@@ -135,7 +141,7 @@ def test_killing_a_worker_loses_and_repeats_nothing(where):
     assert_whole(kept)
 
 
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
+@pytest.mark.parametrize("how", [pytest.param(signal.SIGKILL, marks=pytest.mark.slow), signal.SIGINT])
 def test_killing_the_sweep_loses_and_repeats_nothing(cli, where, how):
     with held_up(where) as (process, _):
         process.send_signal(how)
@@ -175,6 +181,7 @@ def test_a_scheduler_that_does_not_answer(small, monkeypatch):
             run_sweep(small, "out", scheduler=address)
 
 
+@pytest.mark.slow
 def test_a_cluster_without_workers_says_so_and_losing_it_is_an_error(small, tmp_path):
     said = []
     with loopback_cluster(tmp_path, workers=0) as empty:
@@ -188,6 +195,7 @@ def test_a_cluster_without_workers_says_so_and_losing_it_is_an_error(small, tmp_
     assert said == ["the cluster has no worker: waiting for one"]
 
 
+@pytest.mark.slow
 def test_a_users_file_named_like_one_of_pythons_reaches_no_worker():
     Path("random.py").write_text("raise SystemExit('mine')")
     Path("grid.toml").write_text('estimator = "rloo"\nvocab = 3\nlength = 2')

@@ -39,15 +39,18 @@ def _exact(
 
 
 def _running_mean(context: Context, rate: float = 0.1, **pieces: Any) -> Method:
+    """The mean starts at 0 and, once it has been used, moves by `rate` towards the step's mean reward."""
     base = Estimator(Reward(), name="running-mean")
     return PolicyGradient(context, estimator(base, **pieces), RunningMean(context, rate))
 
 
 def _with_critic(name: str, ratio: Ratio, epochs: int) -> Callable[..., Method]:
     def build(context: Context, lam: float = 0.95, critic_rate: float = 0.1, **pieces: Any) -> Method:
+        """Each state's value starts at 0 and, once it has been used, moves by `critic_rate` towards the mean
+        of its λ-returns. A KL term in the reward is scored once, before the first epoch.
+        """
         advantage = Gae(lam=lam)
         built = estimator(Estimator(advantage, ratio=ratio, name=name), **pieces)
-        # Rewards and advantages are worked out once, before the first epoch.
         built = replace(built, kl=built.kl and replace(built.kl, frozen=True))
         return PolicyGradient(context, built, StateCritic(context, advantage, critic_rate), epochs)
 
@@ -65,6 +68,10 @@ def _dpo(
     pairs: int | None = None,
     batch: int = PAIRS_PER_STEP,
 ) -> Method:
+    """A step takes `batch` pairs per prompt, from the reference or, if `online`, from the current policy. The
+    first wins with chance sigmoid(r₁ − r₂). With `pairs=N` the same N pairs are gone through again and again;
+    without it none is reused.
+    """
     loss = PairLoss(lambda margin: beta * sigmoid(-beta * margin))
     return Preference(context, loss, _positive(beta), online, pairs, batch)
 
@@ -76,6 +83,7 @@ def _ipo(
     pairs: int | None = None,
     batch: int = PAIRS_PER_STEP,
 ) -> Method:
+    """The paper's τ is β. The pairs are as for `dpo`."""
     loss = PairLoss(lambda margin: 1 / beta - 2 * margin)
     return Preference(context, loss, _positive(beta), online, pairs, batch)
 
@@ -88,9 +96,25 @@ def _simpo(
     pairs: int | None = None,
     batch: int = PAIRS_PER_STEP,
 ) -> Method:
+    """The target margin is `gamma`. The pairs are as for `dpo`."""
     target = number("gamma", gamma, 0)
     loss = PairLoss(lambda margin: beta * sigmoid(target - beta * margin), per_token=True)
     return Preference(context, loss, _positive(beta), online, pairs, batch)
+
+
+def _rejection_sampling(
+    context: Context, beta: float = DEFAULT_BETA, online: bool = False, groups: int = 4
+) -> Method:
+    """A step draws `groups` times the group size. Those kept from the reference are exact draws of π*, unless
+    an environment replies by chance, when lucky episodes are kept too. If `online`, the current policy
+    proposes, so the tilt compounds and nothing holds it near the reference.
+    """
+    return RejectionSampling(context, beta, online, groups)
+
+
+def _distill_on_policy(context: Context, beta: float = DEFAULT_BETA, to_go: bool = False) -> Method:
+    """With `to_go` a token answers for those after it too, which gives the whole gradient of −KL(π‖π*)."""
+    return OnPolicyDistillation(context, beta, to_go)
 
 
 METHODS = {
@@ -102,7 +126,9 @@ METHODS = {
         _with_critic("actor-critic", NO_RATIO, 1), "GAE with a learned critic", "arXiv:1506.02438"
     ),
     "ppo": Entry(
-        _with_critic("ppo", Clip(), 4), "actor-critic with a clipped ratio, for 4 epochs", "arXiv:1707.06347"
+        _with_critic("ppo", Clip(), 4),
+        "actor-critic with the ratio clipped to 1 ± 0.2, for 4 epochs",
+        "arXiv:1707.06347",
     ),
     "dpo": Entry(_dpo, "logistic loss on a pair's margin in β·log π/π_ref", "arXiv:2305.18290"),
     "ipo": Entry(_ipo, "squared loss that pulls a pair's margin to 1/(2β)", "arXiv:2310.12036"),
@@ -110,13 +136,11 @@ METHODS = {
         _simpo, "dpo on log π per token, with a target margin and no reference", "arXiv:2405.14734"
     ),
     "rejection-sampling": Entry(
-        lambda context, beta=DEFAULT_BETA, online=False, groups=4: RejectionSampling(
-            context, beta, online, groups
-        ),
+        _rejection_sampling,
         "fine-tune on the samples kept with chance exp((r − best)/β)",
     ),
     "distill-on-policy": Entry(
-        lambda context, beta=DEFAULT_BETA, to_go=False: OnPolicyDistillation(context, beta, to_go),
+        _distill_on_policy,
         "own samples, each token weighted by log π* − log π",
     ),
     "distill-off-policy": Entry(

@@ -67,6 +67,13 @@ def train(
     it out and still measures the distance to π*; `beta=0` trains on the reward alone. A torch loss or a
     trainer gets no KL term unless asked, so β only sets the π* that it is measured against.
 
+    An estimator that normalises over the batch, as DAPO does, is trained as in a large one: each step draws
+    about 32 more groups for those statistics alone, at no cost to a budget. With `groups_per_batch=N` it
+    draws N − 1, of prompts chosen by their frequency.
+
+    `control="best"` is solved for each seed before each step, and is learned where it has no exact solve.
+    `control="learned"` is fitted to each seed's earlier steps.
+
     A function that keeps state or draws random numbers gets a copy of its state for each seed and for each
     measurement, and is left as it was. State that cannot be copied or saved is refused before training.
 

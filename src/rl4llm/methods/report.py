@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from rl4llm.estimators.estimator import LARGE_BATCH
 from rl4llm.report.document import Chart, Details, Document, Paragraph, Table, figure
 
 if TYPE_CHECKING:
@@ -153,10 +152,7 @@ def _batch_notes(training: Training) -> Iterator[str]:
     for batch in batches:
         named = ", ".join(run.method for run in training.runs if run.groups_per_batch == batch)
         size = "a large batch" if batch == math.inf else f"a batch of {batch:,} group{'s' * (batch > 1)}"
-        drawn = f", estimated at each step from {LARGE_BATCH} groups" * (
-            batch == math.inf and not training.expected
-        )
-        yield f"For {named}, a batch's statistics are those of {size}{drawn}."
+        yield f"For {named}, a batch's statistics are those of {size}."
     if len(batches) > 1:
         yield "Methods with different batches do not compare: give all the same --groups-per-batch."
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from rl4llm.sweep.result import Sweep
 
 MAX_CHOICES, MAX_DOTS, MAX_LABEL = 40, 300, 44
-MAX_CURVES, MAX_PANELS, MAX_TICKS = 16, 9, 10
+MAX_CURVES, MAX_BANDS, MAX_PANELS, MAX_TICKS = 16, 3, 9, 10
 TIED = 0.35
 
 
@@ -43,7 +43,7 @@ def curves_figure(sweep: Sweep, key: str, varied: Mapping[str, Sequence[Any]]) -
     if any(len(own) > 1 for curves in points.values() for curve in curves.values() for own in curve.values()):
         pooled = [other for other in sweep.entries[0].labels if other not in (key, "estimator", *split)]
         pooled = [other for other in pooled if len({each.labels[other] for each in sweep.entries}) > 1]
-        title += f"\nmedian and quartiles over {', '.join(pooled)}"
+        title += f"\nmedian{' and quartiles' * (len(styles) <= MAX_BANDS)} over {', '.join(pooled)}"
     columns = 2 if len(points) == 4 else min(len(points), 3)
     rows = math.ceil(len(points) / columns)
     size = (max(4.2 * columns + 0.6, 6.4), 3.3 * rows + 0.7)
@@ -70,7 +70,8 @@ def _panel(axes: Any, curves: Mapping[str, Mapping[Any, list[Entry]]], styles: M
         low, median, high = np.transpose(
             [np.quantile([e.value for e in at], (0.25, 0.5, 0.75)) for at in own]
         )
-        axes.fill_between(along, low, high, color=styles[name]["color"], alpha=0.15, linewidth=0)
+        if len(styles) <= MAX_BANDS:
+            axes.fill_between(along, low, high, color=styles[name]["color"], alpha=0.15, linewidth=0)
         axes.plot(along, median, **styles[name], linewidth=1.4, markevery=math.ceil(len(along) / MAX_TICKS))
         if any(errors := [at[0].stderr * (len(at) == 1) for at in own]):
             axes.errorbar(along, median, errors, fmt="none", color=styles[name]["color"], linewidth=1)

@@ -43,7 +43,8 @@ def run_sweep(
     A stored cell is reused only if all that it was computed from is unchanged: its options, the user's files
     and the modules that they import, the data files and environment variables that it read, the installed
     packages, Python, and rl4llm's own code. A cell whose code runs another program or uses the network is
-    never reused. Compiled libraries such as h5py open files unseen: list those under `files`.
+    never reused. Compiled libraries such as h5py open files unseen, so such a file counts only if the code
+    spells out its whole path, or `files` lists it.
 
     A grid's keys are the flags of the command, each with one value or a list, singular or plural, with dashes
     or underscores. One that is left out has the command's default.
@@ -61,13 +62,17 @@ def run_sweep(
       file.py:name with its neighbours and a saved run under `at`, up to 50 MB in all. Paths are looked for
       beside the grid, then in the current folder.
 
+    A cell that raises gets one row, with its error, and is tried again by the next run. One whose worker dies
+    or whose stored file is damaged is computed again. Cells of earlier grids stay in `out`/cells.
+
     A grid may have 50,000 cells, each record of a training counted as one.
 
     Args:
         grid: a TOML file, or a mapping with the same keys.
         out: the folder for the table and the finished cells. Given a file such as fig.pdf or table.tex, that
             is written too, and the folder is fig-sweep.
-        scheduler: the address of a dask.distributed scheduler. Without it the cells run on this machine.
+        scheduler: the address of a dask.distributed scheduler. Without it the cells run on this machine,
+            in child processes that open no port. With the same machines and libraries the rows are the same.
         workers: how many local processes; by default one per core.
         figure: what "best" is judged by, in place of the grid's. For compare: useful_snr (the default),
             useful_snr_per_rollout (the default where rollouts differ), efficiency (the default between group
