@@ -156,6 +156,7 @@ def test_nothing_is_executed(file, tmp_path):
         "",
         "V=$1",
         "V=$(cat file)",
+        'set -- 1; eval set -- "$(getopt -o h: -- "$@")"; V=$1',
         "V=1; if [ -d /data ]; then V=2; fi",
         "V=1; nvidia-smi && V=2",
         "V=1; case $(hostname) in a) V=2;; esac",
@@ -166,6 +167,18 @@ def test_a_value_that_only_a_run_would_tell_is_unresolved(file, before):
     found = options(file(f"{before}\n{START} a.b=$V a.c=1"))
     assert isinstance(found["a.b"], Unresolved)
     assert found["a.c"] == 1
+
+
+@pytest.mark.parametrize("start", ["START $ALL", 'eval "START $ALL"', 'srun bash -c "START $ALL"'])
+def test_an_unknown_inside_a_string_of_options_hides_none_of_the_others(file, start):
+    first = "ALL=\"a.b=1 a.c=run-$(date '+%F %T') a.d=$NOT_SET a.e=2\"\n"
+    found = options(file(first + start.replace("START", START)))
+    assert {name: str(value) for name, value in found.items()} == {
+        "a.b": "1",
+        "a.c": "run-$(date '+%F %T')",
+        "a.d": "$NOT_SET",
+        "a.e": "2",
+    }
 
 
 def test_the_environment_and_sourced_files_set_variables(file, monkeypatch):
@@ -274,7 +287,7 @@ def test_a_word_that_could_be_any_option_is_refused(target, file):
 BY_DEVICE = f"""
 source ~/miniconda3/bin/activate
 [ -n "$1" ] || {{ echo "usage: run.sh MODEL"; exit 1; }}
-DEVICE=${{DEVICE:-$(probe-the-machine)}}
+DEVICE=${{DEVICE:-$(python3 -c 'import npu' 2>/dev/null && echo npu || echo gpu)}}
 case $DEVICE in gpu|npu) ;; *) exit 1 ;; esac
 RUN=(python3) MORE=() length=2048
 case $DEVICE in

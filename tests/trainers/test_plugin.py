@@ -27,7 +27,7 @@ from tests.trainers.plugged import FRESH, LIMIT, PLAIN, batch_of, expected, plug
 from tests.trainers.tiny_task import distance
 
 TEXTBOOK = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "losses" / "textbook.py"))
-SAMPLE = Path(__file__).parent / "checkpoint-1"
+SAMPLE = Path(__file__).parents[1] / "formats" / "checkpoint-1"
 CUT_UP = Layout(2, ranks=2)
 FLOAT32 = 2e-5
 HOLES = PLAIN.but(mask=net.SCRIPT.mask)
@@ -95,6 +95,7 @@ def test_several_steps_on_one_round_average_to_its_gradient(name, tmp_path):
     [
         ("grpo", {"loss_type": "grpo"}),
         ("dapo", {"beta": 0.1}),
+        ("dapo(entropy_bonus=0.1)", {"entropy_coef": 0.1}),
         ("dr-grpo", {"loss_type": "dr_grpo", "scale_rewards": "none"}),
     ],
 )
@@ -112,6 +113,12 @@ def test_around_a_transformer_it_is_verls_own_loss_of_that_name(tmp_path):
     overrides = register_verl("dapo(eps=1e-6, ratio=dual-clip)", name="tested")
     found = plain_verl.gradient(folder, dict(each.split("=") for each in overrides), 2)
     assert distance(found, plain_verl.gradient(folder, {"algorithm.adv_estimator": "grpo"})) < FLOAT32
+
+
+def test_verls_kl_in_the_reward_is_paid_token_by_token(target, tmp_path):
+    options = {"use_kl_in_reward": True, "kl_coef": 0.3}
+    own = target("verl", adv_estimator="reinforce_plus_plus", **options).run(PLAIN).weights
+    assert distance(weights("verl", "reinforce++(ratio=dual-clip)", tmp_path, **options), own) < FLOAT32
 
 
 def token_mean(logprobs, old_logprobs, mask, rewards, group_size):
@@ -250,6 +257,7 @@ def test_what_trl_cannot_supply_is_refused_before_a_model_is_loaded(spelling, me
         ("verl", "rloo", {"clip_ratio_high": 0.28}, "option of verl's own losses"),
         ("verl", "rloo", {"loss_mode": "vanilla"}, "half selected"),
         ("verl", "rloo", {"adv_estimator": "grpo"}, "half selected"),
+        ("verl", "rloo(control=learned)", {"use_v1": False, "bypass_mode": True}, "default trainer"),
         ("verl", "rloo(control=learned)", {"bypass_mode": True}, "cannot weigh stale samples"),
     ],
 )
@@ -296,6 +304,12 @@ def test_what_a_loss_remembers_advances_once_a_step_and_is_resumed(tmp_path):
     assert again["calls"] == 3
 
 
+def test_a_round_with_nothing_to_learn_from_has_no_gradient(tmp_path):
+    tied = FRESH.but(rewards=np.ones(8))
+    assert not weights("trl", "dapo-dynamic", tmp_path, tied).any()
+    assert not weights("trl", token_mean, tmp_path, FRESH.but(rewards=np.full(8, np.nan))).any()
+
+
 def rollouts(script):
     return Rollouts(script.rewards, script.group_ids, script.mask, LIMIT)
 
@@ -336,6 +350,10 @@ def test_verl_saves_the_table_through_its_callback_and_resumes_it(tmp_path):
     second = advantages(tree)
     assert not torch.allclose(first, second)
     assert torch.allclose(advantages(start()), second)
+    tree = start()
+    tree.trainer.checkpoint_callback_class = None
+    with pytest.raises(UsageError, match="would not be in the checkpoints"):
+        advantages(tree)
 
 
 def test_the_stored_sample_opens_and_a_damaged_file_is_named(tmp_path):

@@ -52,7 +52,8 @@ def register_verl(estimator: resolver.EstimatorLike, /, *, name: str = "rl4llm",
     Call it in a module that verl imports through `actor_rollout_ref.model.external_lib`. The gradient is then
     the estimator's on the whole batch, however that is cut into micro-batches and ranks. The actor's
     `clip_ratio` and `loss_agg_mode` do not act on it. verl's own KL terms, entropy bonus and rollout
-    correction still apply, so an estimator with its own is refused. Each row counts as a response.
+    correction still apply, the first two under its `loss_agg_mode`, so an estimator with its own is refused.
+    Each row counts as a response.
 
     verl gives a policy loss no rewards, and one number for each token. So a `control`, and a torch loss that
     takes both rewards and `old_logprobs`, need one update for each batch: `ppo_mini_batch_size` equal to

@@ -32,6 +32,7 @@ class Rollouts:
         limit: the longest length that is allowed, if there is one.
         truncated: whether each was cut at that length.
         parts: (response, reward function).
+        token_rewards: like `mask`, where the reward was paid; None if all of it comes at the end.
     """
 
     rewards: Array
@@ -40,6 +41,7 @@ class Rollouts:
     limit: int | None = None
     truncated: Array | None = None
     parts: Array | None = None
+    token_rewards: Array | None = None
 
 
 class _Part(NamedTuple):
@@ -126,6 +128,7 @@ class Round:
         least = max(estimator.min_group, 2 if self.plugin.loss and sizes.max(initial=0) > 1 else 1)
         arrays = {"mask": np.arange(self.width) < self.lengths[:, None], "rewards": given.rewards, **scores}
         optional = {"truncated": given.truncated, "reward_parts": given.parts, "turns": self._turns()}
+        optional["token_rewards"] = self._paid()
         arrays |= {name: each for name, each in optional.items() if each is not None}
         found = []
         for size in np.unique(sizes[sizes >= least]):
@@ -144,9 +147,20 @@ class Round:
         starts = mask & ~np.pad(mask, ((0, 0), (1, 0)))[:, :-1]
         if starts.sum(1).max() <= 1:
             return None
-        turns = np.full((len(mask), self.width), -1)
-        turns[np.arange(self.width) < self.lengths[:, None]] = (starts.cumsum(1) - 1)[mask]
-        return turns
+        return self._compact(starts.cumsum(1) - 1, -1)
+
+    def _paid(self) -> Array | None:
+        """What was paid on a token that is not trained goes to the last one that is."""
+        if self.rollouts.token_rewards is None:
+            return None
+        paid = self._compact(self.rollouts.token_rewards, 0.0)
+        paid[np.arange(len(paid)), np.maximum(self.lengths - 1, 0)] += self.rollouts.rewards - paid.sum(1)
+        return paid
+
+    def _compact(self, array: Array, blank: float) -> Array:
+        found = np.full((len(array), self.width), blank)
+        found[np.arange(self.width) < self.lengths[:, None]] = array[self.rollouts.mask]
+        return found
 
     def _control(self) -> None:
         """A round is weighed with a table learned before it. Then the table learns from it, once."""

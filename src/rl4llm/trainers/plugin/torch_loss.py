@@ -22,6 +22,7 @@ from rl4llm.estimators.estimator import Estimator
 from rl4llm.losses.estimator import Loss
 from rl4llm.losses.function_code import FunctionCode
 from rl4llm.losses.staging import script_of
+from rl4llm.usercode import saving
 from rl4llm.usercode.calling import FAILURES, failure
 from rl4llm.usercode.state import untouched
 
@@ -70,6 +71,10 @@ class TorchLoss:
         with untouched(self.call.function) as before:
             alone = self.gives_advantages or self._rows_are_apart()
             self.keeps_state = before.changed
+            try:
+                saving.encoded(before, [before.now()] if before.remembered else [])
+            except saving.CannotSave as error:
+                raise UsageError(f"{self.name} keeps state that a checkpoint cannot hold: {error}") from error
         self.shared = set() if alone and not self.keeps_state and not self.gives_advantages else reads
 
     @classmethod

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from verl.trainer.ppo import core_algos
 from verl.utils.checkpoint.checkpoint_manager import find_latest_ckpt_path
+from verl.utils.import_utils import load_class_from_fqn
 
 from rl4llm.core.arrays import Array
 from rl4llm.errors import UsageError
@@ -161,7 +162,7 @@ class Registered:
             self.fresh_only = "a loss that takes old_logprobs and cannot be run on a micro-batch"
 
     def _start(self, config: Any, size: int) -> None:
-        """Check the run's options, and resume from its checkpoint."""
+        """Check the run's options, and resume from its checkpoint. `size` is the largest group's."""
         actor, trainer, name = config.actor_rollout_ref.actor, config.trainer, self.estimator.name
         bypass = config.algorithm.rollout_correction.bypass_mode
         if bypass and not trainer.use_v1:  # which then rewrites its own copy of loss_mode
@@ -184,18 +185,23 @@ class Registered:
                 f"verl cannot weigh stale samples for {self.fresh_only}, as in {name}: set "
                 "ppo_mini_batch_size to train_batch_size, with one epoch and no bypass_mode"
             )
-        self.plugin.expect(size)
-        saves = trainer.use_v1 and trainer.get("checkpoint_callback_class")
-        if self.plugin.learner is not None and trainer.save_freq > 0 and not saves:
-            raise UsageError(
-                f"{name}'s table would not be saved: set trainer.use_v1=true {self.overrides[-1]}"
-            )
+        self.plugin.expect(max(size, config.actor_rollout_ref.rollout.n))
         folder = trainer.resume_from_path if trainer.resume_mode == "resume_path" else None
         if trainer.resume_mode == "auto":
             folder = find_latest_ckpt_path(str(Path(trainer.default_local_dir).absolute()))
         if folder:
             self.plugin.load(Path(folder))
         self.started = True
+
+    def _check_saving(self, trainer: Any) -> None:
+        if trainer.save_freq <= 0 or not (self.plugin.learner or self.plugin.start.remembered):
+            return
+        named = trainer.get("checkpoint_callback_class") if trainer.use_v1 else None
+        if not named or not issubclass(load_class_from_fqn(named), SaveEstimator):
+            raise UsageError(
+                f"what {self.estimator.name} learns would not be in the checkpoints: with verl's default "
+                f"trainer, set trainer.checkpoint_callback_class={CALLBACK}, or a subclass of it"
+            )
 
     def advantages(
         self, token_level_rewards: Tensor, response_mask: Tensor, index: Array, config: Any, **_: Any
@@ -204,13 +210,15 @@ class Registered:
         groups = np.unique(np.asarray(index).astype(str), return_inverse=True)[1]
         # verl pads a batch with rows that have no token to train, under a prompt of their own.
         groups = np.where(np.bincount(groups, mask.any(1))[groups] > 0, groups, -1)
-        if not self.started:
-            usual = np.bincount(np.bincount(groups[groups >= 0]))[1:].argmax() + 1
-            self._start(
-                root, root.actor_rollout_ref.rollout.n if root.actor_rollout_ref.rollout.n > 1 else int(usual)
-            )
-        rewards = token_level_rewards.double().sum(1).cpu().numpy()
-        found = Round(self.plugin, Rollouts(rewards, groups, mask, root.data.max_response_length))
+        first = not self.started
+        if first:
+            self._start(root, int(np.bincount(groups[groups >= 0], minlength=1).max()))
+        paid = token_level_rewards.double().cpu().numpy()
+        along_the_way = paid if np.count_nonzero(paid, axis=1).max() > 1 else None
+        limit = root.data.max_response_length
+        found = Round(self.plugin, Rollouts(paid.sum(1), groups, mask, limit, token_rewards=along_the_way))
+        if first:
+            self._check_saving(root.trainer)
         weights = (
             found.advantages if self.divisor else len(mask) * (found.on_policy() - found.baselines[:, None])
         )

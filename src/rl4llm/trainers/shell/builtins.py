@@ -70,7 +70,7 @@ def _fill(name: str, listed: list[tuple[str | None, str]], adds: bool, state: St
             key = expansion.key(name, index, state)
         else:
             key = key + 1 if isinstance(key, int) and not variable.flags & {"A", "i"} else None
-        if key is None or len(items) > 100_000:
+        if key is None or len(items) > 10_000:
             return state.put(name, {0: LOOSE + state.unknown(f"{name}=(...)")})
         items[key] = text
     state.put(name, items)
@@ -163,6 +163,9 @@ def _set_options(arguments: list[str], stdin: str | None, state: State) -> int |
 def _read(arguments: list[str], stdin: str | None, state: State) -> int | None:
     """From a here-document or a here-string. Anything else that it reads is unknown."""
     flags, names = _read_flags(arguments)
+    if tested("".join(names)) is None:
+        state.forget("read")
+        return None
     ifs, text = expansion.separators(state), stdin or ""
     text = text if "r" in flags else text.replace("\\\n", "")
     # One variable that takes all of a document can hold unknowns as they are.

@@ -26,7 +26,7 @@ from rl4llm.trainers.shell.state import (
 )
 from rl4llm.trainers.shell.syntax import Node, ShellError, parse
 
-_MOST_STEPS = 100_000
+_MOST_STEPS = 30_000
 #: Past this many ways through a script, they are taken together, and what differs among them is unknown.
 _MOST_WAYS = 32
 #: Files that set up an environment, and commands that print one. They are taken to set no option.
@@ -322,7 +322,7 @@ class _Reader:
             return self._elsewhere(text, "eval", state)
         if _ENVIRONMENT.search(shown(text)):
             return _with_status([state], None)
-        if re.match(r"\s*(\w+=\S*\s+)*[\w./-]+\s", text) and not re.match(r"\s*(export|set|declare)\s", text):
+        if re.match(r"\s*(\w+=\S*\s+)*[\w./-]+\s", text) and not re.match(r"\s*(export|declare)\s", text):
             return self._elsewhere(text, "eval", state)
         state.forget(f"eval {text}")
         return _with_status([state], None)

@@ -83,13 +83,13 @@ def separators(state: State) -> str | None:
 
 def _split(piece: _Piece, state: State) -> Iterator[_Piece]:
     ifs, text = separators(state), tested(piece.text)
-    if not text or ifs == "":
+    if text == "" or ifs == "":
         yield piece
         return
     hard = re.escape((ifs or "").strip(_BLANKS))
     # A separator other than a blank can make empty words, which are not followed.
-    if ifs is None or (hard and re.search(f"(^|[{hard}])\\s*[{hard}]", text)):
-        yield piece._replace(text=state.unknown(text))
+    if ifs is None or (hard and (text is None or re.search(f"(^|[{hard}])\\s*[{hard}]", text))):
+        yield piece._replace(text=LOOSE + state.derived(piece.text, piece.text))
         return
     for number, part in enumerate(re.split(f"[{re.escape(ifs)}]+", piece.text)):
         yield from [_BREAK] * (number > 0) + [piece._replace(text=part)]
@@ -137,7 +137,9 @@ def _pieces(raw: str, state: State, quoted: bool) -> Iterator[_Piece]:
         piece, at = raw[at:end], end
         if piece == "$" and not quoted and raw.startswith('"', at):
             continue
-        if len(piece) == 1:
+        if piece == "$" and raw.startswith("[", at):  # an old spelling of arithmetic
+            yield _Piece(state.unknown("$[...]"), plain)
+        elif len(piece) == 1:
             yield _Piece(piece, plain)
         elif piece[0] == "\\":
             if piece[1] != "\n":
@@ -235,7 +237,8 @@ def _items(name: str, index: str | None, state: State) -> list[str]:
     else:
         variable = state.get("BASH_SOURCE" if name.isdigit() else name)
         if index in ("@", "*"):
-            return variable.values()
+            in_no_order = "A" in variable.flags and len(variable.items) > 1
+            return [LOOSE + state.unknown(f"${{{name}[@]}}")] if in_no_order else variable.values()
         held, place = variable.items, key(name, index, state) if index else 0  # type: ignore[assignment]
     if place is None:
         return [state.unknown(f"${{{name}[{index}]}}")]

@@ -4,6 +4,8 @@ Words are strings. Private-use characters stand around the parts of one that cou
 
 - a variable that nothing sets, which a test sees as empty;
 - an unknown, such as a command's output, which remembers its line and how it was written.
+
+That is in hexadecimal, so that a word can be split, or read again by `eval`, with its unknowns whole.
 """
 
 from __future__ import annotations
@@ -20,19 +22,20 @@ _UNSET, _UNKNOWN = "\ue000", "\ue001"
 LOOSE = "\ue002"
 #: Starts what the shell would not pass at all, being a variable that nothing sets. It is kept to be reported.
 NO_WORD = "\ue003"
-_UNSET_PART = re.compile(f"{_UNSET}.*?{_UNSET}", re.S)
-_UNKNOWN_PART = re.compile(f"{_UNKNOWN}(\\d+):(\\d*):(.*?){_UNKNOWN}", re.S)
+_UNSET_PART = re.compile(f"{_UNSET}(\\w*){_UNSET}")
+_UNKNOWN_PART = re.compile(f"{_UNKNOWN}(\\d+):(\\d*):(\\w*){_UNKNOWN}")
 #: A status that is not 0, and is otherwise not known.
 FAILED = -1
 
 
 def unset(name: str) -> str:
-    return f"{_UNSET}${name}{_UNSET}"
+    return f"{_UNSET}{name}{_UNSET}"
 
 
 def unknown(written: str, line: int, serial: int | str = "") -> str:
     """Two unknowns with one `serial` are the same value, so a test of one settles it for the other."""
-    return f"{_UNKNOWN}{line}:{serial}:{' '.join(shown(written).split())[:80]}{_UNKNOWN}"
+    text = " ".join(shown(written).split())[:80]
+    return f"{_UNKNOWN}{line}:{serial}:{text.encode(errors='replace').hex()}{_UNKNOWN}"
 
 
 def resolved(word: str) -> bool:
@@ -45,16 +48,17 @@ def tested(word: str) -> str | None:
 
 
 def unset_parts(word: str) -> str:
-    return "".join(_UNSET_PART.findall(word))
+    return "".join(map(unset, dict.fromkeys(_UNSET_PART.findall(word))))
 
 
 def shown(word: str) -> str:
-    return _UNKNOWN_PART.sub(r"\3", word).replace(_UNSET, "").replace(LOOSE, "").replace(NO_WORD, "")
+    word = _UNKNOWN_PART.sub(lambda found: bytes.fromhex(found[3]).decode(), word)
+    return _UNSET_PART.sub(r"$\1", word).replace(LOOSE, "").replace(NO_WORD, "")
 
 
 def origins(word: str) -> list[tuple[int, str]]:
     """The line and the text of each unknown in a word."""
-    return [(int(line), text) for line, _, text in _UNKNOWN_PART.findall(word)]
+    return [(int(line), bytes.fromhex(text).decode()) for line, _, text in _UNKNOWN_PART.findall(word)]
 
 
 def traceable(word: str) -> bool:
