@@ -35,7 +35,8 @@ POLICY_INPUTS = {
 LOSS_INPUTS = (
     "advantages", "token_advantages", "values", "group_ids", "group_size", "total_tokens", "total_rows",
     "logits", "token_ids", "temperature", "cu_seqlens", "teacher_logits", "teacher_logprobs", "returns",
-    "old_values", "advantage_mask", "trajectory_ids", "world_size",
+    "old_values", "advantage_mask", "trajectory_ids", "world_size", "old_logits", "ref_logits", "labels",
+    "attention_mask", "prompt_length", "optimizer", "device",
 )  # fmt: skip
 RATIO_INPUTS = ("probs", "old_probs", "sampler_probs", "sign")
 # What the functions that define a task are given, and what options are called.
