@@ -81,7 +81,9 @@ def test_weights_per_response_and_per_token(measured):
     formulas = {
         "rloo": lambda x, g: 2 * centred(x, g),
         "grpo": lambda x, g: centred(x, g) / (r[x, g].std(ddof=1) + 1e-4) / lengths[g, None],
-        "dapo": lambda x, g: centred(x, g) / (r[x, g].std(ddof=1) + 1e-4) / lengths[g].mean(),
+        "dapo(groups_per_batch=1)": lambda x, g: (
+            centred(x, g) / (r[x, g].std(ddof=1) + 1e-4) / lengths[g].mean()
+        ),
         "parameter-optimal-baseline": lambda x, g: r[x, g, None] - best[x],
         by_token: lambda x, g: by_token(r[x, g], logprobs[x, g]),
         torch_loss: lambda x, g: r[x, g, None] - 0.25,

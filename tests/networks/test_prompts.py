@@ -3,7 +3,7 @@
 import pytest
 
 from rl4llm import Rl4llmError
-from rl4llm.files.prompts import read_prompts
+from rl4llm.files.prompts import read_dataset, read_prompts
 
 CLEAN = [("7+8=", "15"), ("Say 2, then stop: ", "2")]
 ROWS = '7+8=,15\n"Say 2, then stop: ",2\n'
@@ -34,6 +34,39 @@ def test_the_clean_files_result(tmp_path, name, text):
     assert read(tmp_path, name, text) == CLEAN
 
 
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("−3", "-3"),
+        ("–3.0", "-3"),
+        ("－３", "-3"),
+        ("−1/2", "-1/2"),
+        ("1–3", "1–3"),
+        ("2²", "2²"),
+        ("#1", "#1"),
+        ("Nan", "Nan"),
+    ],
+)
+def test_a_number_gets_plain_signs_and_other_text_is_kept(tmp_path, typed, meant):
+    assert read(tmp_path, "a.csv", f"prompt,answer\nx,{typed}\n") == [("x", meant)]
+    assert read_dataset(tmp_path / "a.csv", [])[0][1] == {"prompt": "x", "answer": meant}
+
+
+def test_a_dataset_keeps_its_columns_and_their_types(tmp_path):
+    (tmp_path / "a.csv").write_text(
+        'Prompt,SOLUTION,Note\n"[{""role"": ""user"", ""content"": ""x""}]",2.0,#N/A\n'
+    )
+    chat = [{"role": "user", "content": "x"}]
+    assert read_dataset(tmp_path / "a.csv", ["solution"])[0][1] == {
+        "prompt": chat,
+        "solution": "2",
+        "Note": "#N/A",
+    }
+    rows = [{"prompt": chat, "answer": 2.5}, {"prompt": chat, "answer": None}]
+    pytest.importorskip("pandas").DataFrame(rows).to_parquet(tmp_path / "a.parquet")
+    assert [cells for _, cells in read_dataset(tmp_path / "a.parquet", [])] == rows
+
+
 def test_text_is_kept(tmp_path):
     found = read(tmp_path, "a.csv", 'prompt,answer\n"A) x\n\nB) y",007\n =1+1,0.50\n')
     assert found == [("A) x\n\nB) y", "007"), (" =1+1", "0.50")]
@@ -53,6 +86,13 @@ def test_text_is_kept(tmp_path):
         ("a.jsonl", '{"question": "7+8=", "answer": 15}', 'has no "prompt"'),
         ("a.jsonl", LINES % (15, "[2, 3]"), "line 2 .* not text or a number"),
         ("a.csv", f"prompt,answer\n{ROWS}Total,17\n", "line 4 .* row of totals"),
+        *(
+            ("a.csv", f"prompt,answer\n7+8=,15\n1/0=,{cell}\n", "line 3 .* could not be computed")
+            for cell in ("#DIV/0!", "#N/A", "#NAME?", "#WERT!", "#¡VALOR!", "Err:502", "####", "NaN", " nan")
+        ),
+        ("a.jsonl", LINES % (15, "NaN"), "line 2 .* could not be computed"),
+        ("a.jsonl", LINES % (15, '"#REF!"'), "line 2 .* could not be computed"),
+        ("a.csv", "prompt,answer\n#REF!,15\n", "the prompt is '#REF!'"),
         ("a.xlsx", "PK", "save it as CSV"),
     ],
 )

@@ -22,7 +22,8 @@ _NUMBER = re.compile(r"-?[\d.,/]*\d([eE][-+]?\d+)?")
 _MINUS = str.maketrans(dict.fromkeys("−‐‑‒–—", "-"))
 # What a spreadsheet, in any language, or a data frame leaves where a value could not be computed.
 _ERROR = re.compile(
-    r"#[^\W\d_][\w/¡¿. ]*[!?]|#[¡¿][\w/]+[!?]|#(N/?[ADV]|NAN|N/?B|GETTING_DATA)|#{3,}|Err:\d+|<NA>|-?NaN|NaT",
+    r"#[^\W\d_][\w/¡¿. ]*[!?]|#[¡¿][\w/]+[!?]|#(N/?[ADV]|NAN|N/?B|GETTING_DATA)"
+    r"|#{3,}|Err:\d+|<NA>|(?-i:-?(NaN|nan|NAN)|NaT)",
     re.I,
 )
 

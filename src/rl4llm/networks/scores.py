@@ -250,7 +250,8 @@ class Scorer:
         self.weights = {name: runner.parameters[name] for name in chosen}
         self._routed = any("expert" in name for name, _ in runner.model.named_modules())
         self._token_bytes = self._logit_bytes = 0.0
-        self.batched = self._agrees_with_autograd(example)
+        # A trial need not reach every expert.
+        self.batched = not any("expert" in name for name in chosen) and self._agrees_with_autograd(example)
 
     def sketches(self, rollouts: Sequence[Rollout], sketcher: Sketcher) -> tuple[Array, list[Array]]:
         """Each rollout's sketched gradient, (rollout, width), and its tokens' log-probabilities."""
@@ -382,6 +383,6 @@ def _nodes(tokens: Array) -> Array:
     """A number for each position that is the same where the tokens so far are, and −1 on padding."""
     nodes, before = np.zeros(tokens.shape, dtype=int), np.zeros(len(tokens), dtype=int)
     for position, column in enumerate(tokens.T):
-        before = np.unique(before * (tokens.max() + 2) + column + 1, return_inverse=True)[1]
+        before = np.unique(before * (column.max() + 2) + column + 1, return_inverse=True)[1]
         nodes[:, position] = position * len(tokens) + before
     return np.where(tokens < 0, -1, nodes)

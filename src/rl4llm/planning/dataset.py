@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rl4llm.errors import TooLargeError, UsageError
+from rl4llm.errors import TooLargeError, UsageError, whole
 from rl4llm.files.prompts import read_dataset
 
 MAX_PROMPTS = 100_000
@@ -42,7 +42,7 @@ def rows_of(prompts: Any, used: Sequence[str], generated: Any, most: int | None,
                 f"there is no file {os.fspath(prompts)[:80]!r}: give a file, or a list of prompts"
             )
         places, prompts = zip(*read_dataset(os.fspath(prompts), used), strict=True)
-    records = _records(prompts, most)
+    records = _records(prompts, most if most is None else whole("--max-prompts", most, 1))
     if not len(records):
         raise UsageError("there are no prompts: give at least one")
     if generated is not None and not isinstance(generated, str):
@@ -63,14 +63,20 @@ def rows_of(prompts: Any, used: Sequence[str], generated: Any, most: int | None,
             raise UsageError(
                 f'{place} has no "prompt" (it has {", ".join(map(str, cells))}): rename a column'
             )
-        if hasattr(cells["prompt"], "tolist"):
-            cells["prompt"] = cells["prompt"].tolist()
+        cells["prompt"] = _plain(cells["prompt"])
         if isinstance(generated, str) and generated not in cells:
             raise UsageError(f"{place} has no column {generated!r} of generated responses: check its name")
         own = cells.pop(generated) if isinstance(generated, str) else generated and generated[index]
         rows.append(Row(cells, place, own))
     columns = dict.fromkeys(key for row in rows for key in row.cells)
     return [row._replace(cells=columns | row.cells) for row in rows]
+
+
+def _plain(prompt: Any) -> Any:
+    """With lists and ints for arrays, tensors and their numbers."""
+    if isinstance(prompt, list | tuple):
+        return list(map(_plain, prompt))
+    return prompt.tolist() if hasattr(prompt, "tolist") else prompt
 
 
 def _records(prompts: Any, most: int | None) -> Any:

@@ -143,12 +143,11 @@ def draw_pool(
     seed, draw = checked("seed", seed), checked("draw", draw)
     temperature = number("--temperature", temperature, 0, above=True)
     limits = [whole("--shorter", each, 1, max_tokens - 1) for each in np.ravel(shorter).tolist()]
-    most = None if max_prompts is None else whole("--max-prompts", max_prompts, 1)
     together = _drawn_together(draw, group_size, rollouts, generated)
     lender, folder = _lender(geometry, optimizer), None if out is None else pool_folder(out)
     ranks = _Ranks(folder)
     with Rewards(rewards) as scoring:
-        rows = rows_of(prompts, scoring.columns, generated, most, seed)
+        rows = rows_of(prompts, scoring.columns, generated, max_prompts, seed)
         rows = [_in_a_chat(row, flag("chat", chat), system_prompt) for row in rows]
         scoring.check_columns(rows[0].cells)
         source: FreeText = needing_torch("free_text").FreeText(

@@ -12,7 +12,7 @@ import numpy as np
 
 from rl4llm.core.arrays import Array
 from rl4llm.exact.figures import from_inner_products
-from rl4llm.planning.intervals import Blocks, Interval, Statistic
+from rl4llm.planning.intervals import MIN_PROMPTS, Blocks, Interval, Statistic
 from rl4llm.planning.pool import Pool
 from rl4llm.planning.weights import View, Weighing
 from rl4llm.plumbing.progress import working
@@ -21,6 +21,7 @@ from rl4llm.plumbing.progress import working
 _HELD = 20_000_000
 # With fewer prompts whose responses differ, the spread between prompts says nothing about the error.
 MIN_VARYING = 3
+_FIGURES = ("scale", "cosine", "variance", "useful_snr")
 
 
 class Products:
@@ -81,7 +82,13 @@ class Target:
     @property
     def found(self) -> bool:
         """Whether it can be told from zero."""
-        return self.size is not None and self.size.sign > 0
+        return _positive(self.size)
+
+    def share_of(self, product: Statistic) -> Interval | None:
+        """Another gradient's product with this one, over this one's squared norm."""
+        if not self.found:
+            return None
+        return self.blocks.interval(lambda changes: product(changes) / self.square(changes))
 
 
 class Truth:
@@ -133,9 +140,13 @@ class Estimate:
 
     @cached_property
     def figures(self) -> Figures:
+        if (prompts := len(self.weighing.square)) < MIN_PROMPTS:
+            few = f"errors come from the spread between at least {MIN_PROMPTS} prompts, and the pool has {prompts}"
+            keys = [*_FIGURES, *(f"drift.{name}" for name in self._drifts)]
+            return Figures(dict.fromkeys(_FIGURES), dict.fromkeys(self._drifts), dict.fromkeys(keys, few))
         reasons, values = {}, {}
         active = int((self.weighing.square > 0).sum())
-        for name in ("scale", "cosine", "variance", "useful_snr"):
+        for name in _FIGURES:
             why = self._why_not(name, active)
             values[name] = found = None if why else self.blocks.interval(self.statistic(name))
             if found is None:

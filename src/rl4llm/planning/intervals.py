@@ -3,7 +3,8 @@
 The prompts are dealt into blocks, which are independent. A jackknife over the blocks gives the direction in
 which reweighting them moves a figure most, scaled so that a step of 1 is one standard error. The interval is
 the range that the figure takes along that line, out to Student's quantile on each side, and further on the
-side to which the blocks are skewed. That is Efron's ABC interval (DiCiccio and Efron, 1996), never narrowed.
+side to which the blocks are skewed. That is the ABC interval (DiCiccio and Efron, 1996). It is widened where
+need be to hold the plain value ± that many errors, since each of the two fails where the other does not.
 
 Following the line, and not only its slope, matters for a squared norm: near 0 its error is far from normal,
 and value ± 2 errors would claim a sign that is not there.
@@ -66,12 +67,14 @@ class Blocks:
     def mean(self, values: Array) -> Statistic:
         """The mean of one value for each prompt."""
         value, count = values.mean(), self.count
-        slopes = np.bincount(self.of, values - value) / len(values) * np.sqrt(count / (count - 1))
+        slopes = np.bincount(self.of, values - value) / len(values) * np.sqrt(count / max(count - 1, 1))
         return lambda changes: value + changes @ slopes
 
     def pair_mean(self, products: Array) -> Statistic:
         """The mean of ⟨a_x, b_x′⟩ over prompts of different blocks, from the products of the blocks' sums."""
         count, apart = self.count, 1 - np.eye(self.count)
+        if count < MIN_PROMPTS:
+            return lambda changes: np.full(len(changes), np.nan)
         pairs = np.outer(self.sizes, self.sizes) * apart
         products = (products + products.T) / 2 * apart
         value = products.sum() / pairs.sum()
@@ -94,6 +97,8 @@ class Blocks:
             skew, quantile = (direction**3).sum() / 6, stdtrit(self.count - 1, 0.975)
             below, above = (quantile / np.clip(1 - side * skew * 1.96, 0.5, 1) ** 2 for side in (-1, 1))
             along = np.append(statistic(np.linspace(-below, above, _POINTS)[:, None] * direction), value)
+            error = np.linalg.norm(slopes) / (2 * _NUDGE)
+            along = np.append(along, [value - quantile * error, value + quantile * error])
         if not np.isfinite(along).all():
             return None
         rounding = _ROUNDING * abs(value)

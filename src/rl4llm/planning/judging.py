@@ -15,7 +15,7 @@ from rl4llm.estimators.catalogue import CATALOGUE
 from rl4llm.estimators.estimator import Estimator
 from rl4llm.estimators.resolver import EstimatorLike
 from rl4llm.planning.estimates import Estimate, Products, Target, Truth, quietest
-from rl4llm.planning.intervals import MIN_PROMPTS, Blocks, Interval
+from rl4llm.planning.intervals import Blocks, Interval
 from rl4llm.planning.pool import Pool, pool_of
 from rl4llm.planning.result import Example, Plan, Reward, Row, Signal, Split, WhatIf
 from rl4llm.planning.weights import NeedsMore, View, check_served, weighed
@@ -64,12 +64,8 @@ def plan(
         The figures, and the report that they make.
     """
     pool, seed = pool_of(pool), whole("--seed", seed, 0)
-    if len(pool) < MIN_PROMPTS:
-        raise UsageError(
-            f"the pool has {len(pool)} prompt{'s' * (len(pool) != 1)}, and errors come from the spread "
-            f"between at least {MIN_PROMPTS}: draw more. If those are all of your data, list each several "
-            "times"
-        )
+    if not len(pool):
+        raise UsageError("the pool holds no prompts yet: repeat the command that was drawing it")
     sizes = group_sizes(group_size, pool.rollouts, pool.origin.group_size)
     view = View(pool, pool.rewards, weights_of(reward_weights, list(pool.rewards)), pool.origin.max_tokens)
     pieces = {"mask_truncated": mask_truncated, "groups_per_batch": groups_per_batch}
@@ -96,11 +92,7 @@ def plan(
     study.products.compute()
 
     blocks = study.products.blocks
-    shares = {
-        name: blocks.interval(lambda changes, part=part: part(changes) / truth.total.square(changes))  # type: ignore[misc]
-        for name, part in parts.items()
-        if truth.total.found
-    }
+    shares = {name: truth.total.share_of(part) for name, part in parts.items()}
     rewards, tied = _rewards(first, shares)
     main = main_reward(view.parts, view.weights)
     return Plan(

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from rl4llm.planning.intervals import Interval
+from rl4llm.planning.intervals import MIN_PROMPTS, Interval
 from rl4llm.report.document import Block, Chart, Code, Details, Document, Heading, Paragraph, Table, figure
 
 if TYPE_CHECKING:
@@ -97,6 +97,12 @@ def _signal(plan: Plan) -> Iterator[Block]:
         verdict = "moves against it" if against else "cannot be shown to follow it"
         yield Paragraph(
             f"The reward has a gradient, but {_subject(row)} {verdict}. {tied}", "bad" if against else "warn"
+        )
+    elif plan.prompts < MIN_PROMPTS:
+        yield Paragraph(
+            f"This pool is too small to tell: {row.reason}. Try 32 prompts or more. If these are all of your "
+            "data, list each several times.",
+            "warn",
         )
     elif not signal.varying_prompts:
         rollouts = plan.prompts * plan.rollouts

@@ -9,6 +9,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from rl4llm.estimators.batch import Batch
 from rl4llm.estimators.control import Best, Learned
 from rl4llm.estimators.estimator import Estimator
 from rl4llm.estimators.learner import fitted
-from rl4llm.planning.intervals import Blocks
+from rl4llm.planning.intervals import MIN_PROMPTS, Blocks
 from rl4llm.planning.pool import Pool
 from rl4llm.teaching import total
 from rl4llm.usercode.state import untouched
@@ -27,6 +28,8 @@ from rl4llm.usercode.state import untouched
 _APPEARANCES, _TOKENS, _TOKENS_AT_ONCE = 32, 8_000_000, 2_000_000
 # The seconds that users' code may take for one row.
 _SECONDS = 2.0
+# The groups on which a change in the normalisers is measured.
+_SHOWN = 8
 _NOT_HELD = {
     "entropies": "the entropy at each token",
     "sum_pi_squared": "the whole distribution at each token",
@@ -113,6 +116,11 @@ class View:
         return given * divide((filled.reshape(shape) - baselines).reshape(values.shape), counts)
 
     @cached_property
+    def _summands(self) -> Array:
+        """The weighted rewards, (prompt, rollout, reward)."""
+        return np.nan_to_num(np.stack([self.weighted(name) for name in self.parts], -1))
+
+    @cached_property
     def _by_token(self) -> tuple[Array, Array]:
         """Tokens and their log-probabilities, (prompt, rollout, position)."""
         shape = (*self.lengths.shape, self.limit)
@@ -129,8 +137,9 @@ class View:
         A response with no reward gets the mean of its group's others, which leaves their baseline as it is.
         """
         at = (prompts[..., None], members)
-        rewards, scored = np.nan_to_num(self.total[at]), ~np.isnan(self.total[at])
-        if not scored.all():
+        rewards = self.total[at]
+        if not (scored := ~np.isnan(rewards)).all():
+            rewards = np.nan_to_num(rewards)
             lowest = np.where(scored.any(-1), np.where(scored, rewards, np.inf).min(-1), 0.0)[..., None]
             above = divide(
                 (scored * (rewards - lowest)).sum(-1, keepdims=True), scored.sum(-1, keepdims=True)
@@ -140,7 +149,7 @@ class View:
         return Batch(
             mask=np.arange(self.limit) < self.lengths[at][..., None],
             rewards=rewards,
-            reward_parts=np.stack([np.nan_to_num(self.weighted(name)[at]) for name in self.parts], -1),
+            reward_parts=self._summands[at],
             truncated=self.truncated[at],
             tokens=self._by_token[0][at].astype(int) if "tokens" in reads else None,
             logprobs=self._by_token[1][at] if "logprobs" in reads else None,
@@ -192,14 +201,14 @@ def weighed(estimator: Estimator, view: View, size: int, blocks: Blocks, seed: i
                 estimator.name, f"the history of a run, since it keeps state in {before.remembered}"
             )
         without = np.zeros(blocks.count)
-        if groups is not None and groups > 1:
+        if groups is not None and groups > 1 and prompts >= MIN_PROMPTS:
             without = _without_each(estimator.without_control, view, members[: rollouts // size], blocks)
-    mean, square = np.zeros((prompts, rollouts)), np.zeros(prompts)
+    mean, square, rows = np.zeros((prompts, rollouts)), np.zeros(prompts), np.arange(len(members))[:, None]
     for prompt, gram in enumerate(view.pool.grams):
         spread = np.zeros((len(members), rollouts))
-        np.put_along_axis(spread, members[:, prompt], weights[:, prompt], 1)
-        mean[prompt], square[prompt] = spread.mean(0), np.vecdot(spread @ gram, spread).mean()
-    return Weighing(mean, square, without, groups)
+        spread[rows, members[:, prompt]] = weights[:, prompt]
+        mean[prompt], square[prompt] = spread.sum(0), np.vdot(spread @ gram, spread)
+    return Weighing(mean / len(members), square / len(members), without, groups)
 
 
 def _subsets(pool: Pool, size: int, appearances: int, rng: np.random.Generator) -> Array:
@@ -221,6 +230,8 @@ def _subsets(pool: Pool, size: int, appearances: int, rng: np.random.Generator) 
 
 def _controlled(estimator: Estimator, view: View, members: Array, groups: float, seed: int) -> Array:
     """`_in_batches`, with a control's table fitted on each half of the prompts and used on the other."""
+    if members.shape[1] < MIN_PROMPTS:
+        estimator = estimator.without_control
     if not isinstance(estimator.control, Best | Learned):
         return _in_batches(estimator, view, members, int(groups), seed)
     weights, halves = np.zeros(members.shape), np.arange(members.shape[1]) % 2 == 0
@@ -254,27 +265,30 @@ def _in_batches(estimator: Estimator, view: View, members: Array, groups: int, s
 
 def _without_each(estimator: Estimator, view: View, members: Array, blocks: Blocks) -> Array:
     """The pool stands for the batch, so a normaliser such as the mean length has an error of its own."""
+    every = np.broadcast_to(np.arange(len(blocks.of)), members.shape[:-1])
+    whole, kept = _weights(estimator, view, every, members), blocks.of != np.arange(blocks.count)[:, None]
+    if estimator.sees_groups or estimator.dynamic:
+        pairs = [(whole[:, own], _weights(estimator, view, every[:, own], members[:, own])) for own in kept]
+    else:
+        # Each prompt's part in the normalisers is found once, and a few groups show what their sums do.
+        parts = estimator.pool(view.batch(every.T, members.transpose(1, 0, 2), estimator.structure.reads))
+        counts = np.vstack([np.ones(len(blocks.of)), kept]).reshape(blocks.count + 1, -1, 1, 1, 1)
+        outside = replace(parts.map(lambda each: each[None]).total(counts, (1,))[:, 0], limit=True)
+        shown = np.argsort(np.abs(whole).sum(-1), axis=None)[-_SHOWN:]
+        probe = np.broadcast_to(shown, (len(counts), len(shown)))
+        groups = members.reshape(-1, members.shape[-1])
+        found = _weights(estimator, view, every.ravel()[probe], groups[probe], outside)
+        pairs = [(found[0], each) for each in found[1:]]
+    return np.array([divide(((new - old) * old).sum(), np.square(old).sum()) for old, new in pairs])
 
-    def among(prompts: Array) -> Array:
-        return _weights(
-            estimator, view, np.broadcast_to(prompts, (len(members), len(prompts))), members[:, prompts]
-        )
 
-    whole, changes = among(np.arange(len(blocks.of))), np.zeros(blocks.count)
-    for block in range(blocks.count):
-        kept = np.flatnonzero(blocks.of != block)
-        before = whole[:, kept]
-        changes[block] = divide(((among(kept) - before) * before).sum(), np.square(before).sum())
-    return changes
-
-
-def _weights(estimator: Estimator, view: View, prompts: Array, members: Array) -> Array:
+def _weights(estimator: Estimator, view: View, prompts: Array, members: Array, outside: Any = None) -> Array:
     """Each member's weight in its own group's ĝ, for batches of shape (batch, group, member)."""
     step, found = max(_TOKENS_AT_ONCE // (members[0].size * view.limit), 1), []
     tolerance = 1e-9 if estimator.structure.precision == "float64" else 1e-4
     for some in (slice(start, start + step) for start in range(0, len(members), step)):
         batch = view.batch(prompts[some], members[some], estimator.structure.reads)
-        result = estimator.weigh(batch)
+        result = estimator.weigh(batch if outside is None else replace(batch, outside=outside[some]))
         tokens = np.broadcast_to(result.tokens, batch.mask.shape)
         if not np.isfinite(first := tokens[..., 0]).all():
             raise UsageError(f"{estimator.name} gives NaN or infinity on this pool's rewards: leave it out")

@@ -1,0 +1,1 @@
+from tests.networks.conftest import folder  # noqa: F401
