@@ -208,22 +208,18 @@ CASES = {
 }
 
 if __name__ == "__main__":
-    count = int(sys.argv[1]) if sys.argv[1:] else 200
+    count = int(sys.argv[1]) if sys.argv[1:] else 100
+    print("pools that give the figure, coverage among those (and the least of any estimator), width")
     for case, (paid, prompts, rollouts, draw) in CASES.items():
         found = coverage(paid, prompts, rollouts, count, draw=draw)
-        print(f"{case}: given, covered (mean and least over estimators), width")
-        for figure in dict.fromkeys(key for _, key in found):
-            given, covered, width = np.array([each for key, each in found.items() if key[1] == figure]).T
-            shown = (
-                given.mean(),
-                np.nansum(given * covered) / given.sum(),
-                np.nanmin(covered),
-                np.nanmedian(width),
-            )
-            print("  {:18} {:.0%} {:.1%} {:.1%} {:.2f}".format(figure, *shown), flush=True)
+        for figure in (*FIGURES, "drift"):
+            own = [each for (_, key), each in found.items() if key.startswith(figure)]
+            given, covered, width = np.array(own).T
+            shown = "never given"
+            if given.any():
+                shown = f"{given.mean():.0%}, {np.nansum(given * covered) / given.sum():.1%} "
+                shown += f"({np.nanmin(covered):.0%}), {np.nanmedian(width):.2f}"
+            print(f"{case}, {figure}: {shown}", flush=True)
     for prompts, rollouts in ((64, 16), (8, 8)):
-        print(
-            "no signal, {} × {}: {:.1%} of pools, {:.1%} of drifts".format(
-                prompts, rollouts, *claims(prompts, rollouts, count)
-            )
-        )
+        pools, signs = claims(prompts, rollouts, count)
+        print(f"no signal, {prompts} × {rollouts}: claimed in {pools:.1%} of pools and {signs:.1%} of drifts")

@@ -83,7 +83,7 @@ def test_a_squared_norm_is_covered_at_any_strength(rank, strength):
     mean = np.eye(rank)[0] * strength / 40**0.5
     for _ in range(200):
         vectors = mean + rng.normal(size=(40, rank))
-        found = blocks.interval(blocks.pair_mean(vectors @ vectors.T))
+        found = blocks.interval(blocks.pair_mean(vectors @ vectors.T), squared=True)
         hits.append(found.low <= mean @ mean <= found.high)
     assert np.mean(hits) >= 0.91
 

@@ -134,11 +134,8 @@ def plan(
         "settings": parse_settings(settings or []),
         **pieces,
     }
-    reading = (
-        bool(folders)
-        and not given
-        and (not run or not run.drawing.keys() >= {"model", "rewards"} or len(folders) > 1)
-    )
+    # A config that leaves nothing for flags to say draws into the folder. Any other only reads it.
+    reading = bool(folders) and not given and (len(folders) > 1 or not (run and run.complete))
     with users_output_aside():
         if reading:
             result = judging.plan(specs, load_pool(*folders), sizes, seed=seed, **options)
@@ -156,7 +153,7 @@ def plan(
                     return
                 result = judging.plan(specs, drawn, sizes, seed=seed, **options)
     if run:
-        result = replace(result, notes=[*run.notes(), *result.notes])
+        result = replace(result, notes=[*run.notes(result.pool), *result.notes])
     deliver(result, json=json, out=out)
     if wasted:
         announce([result.write_wasted(wasted)])

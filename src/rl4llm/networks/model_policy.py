@@ -10,8 +10,8 @@ from scipy import sparse
 
 from rl4llm.core.adam import BETA1, BETA2, EPSILON, LEARNING_RATE
 from rl4llm.core.arrays import Array, PerEdge, row_sums
-from rl4llm.core.network import CHUNK, About, NetworkPolicy
-from rl4llm.core.policy import Policy
+from rl4llm.core.network import CHUNK, NetworkPolicy
+from rl4llm.core.policy import About, Policy
 from rl4llm.errors import UsageError
 from rl4llm.networks.decoder import Decoder
 from rl4llm.networks.kernel import checked_logits, logits_and_factor

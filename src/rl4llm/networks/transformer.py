@@ -7,7 +7,8 @@ from types import ModuleType
 import numpy as np
 
 from rl4llm.core.arrays import Array, PerEdge
-from rl4llm.core.network import CHUNK, About, NetworkPolicy, rivals
+from rl4llm.core.network import CHUNK, NetworkPolicy, rivals
+from rl4llm.core.policy import About
 from rl4llm.networks import needing_torch
 
 LEARNING_RATE = 0.002

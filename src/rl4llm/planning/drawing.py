@@ -35,6 +35,7 @@ from rl4llm.planning.pool import (
     pool_of,
     same_scales,
     stored_pool,
+    write_header,
 )
 from rl4llm.planning.rewards import RewardError, Rewards
 from rl4llm.plumbing import progress
@@ -298,7 +299,7 @@ class _Drawing:
                 stored.seeds if stored else [self.seed],
             )
             if self.folder:
-                pool.write_header(self.folder, names)
+                write_header(pool, self.folder, names)
         ranks.wait()
         if self.folder:
             pool = stored_pool(self.folder, [])
@@ -311,9 +312,8 @@ class _Drawing:
                     advance()
         except RewardError as error:
             where = f"in {self.folder}" if self.folder else "as this error's .pool"
-            kept = RewardError(
-                f"{error}. The pool so far ({len(entries):,} of {len(names):,} prompts) is kept {where}"
-            )
+            so_far = f". The pool so far ({len(entries):,} of {len(names):,} prompts) is kept {where}"
+            kept = RewardError(f"{error}{so_far if entries else ''}")
             kept.pool = replace(pool, entries=[entries[name] for name in names if name in entries])
             raise kept from error.__cause__
         ranks.wait()

@@ -77,7 +77,7 @@ class Target:
     @cached_property
     def size(self) -> Interval | None:
         """Its squared norm, not yet held at 0 or above."""
-        return self.blocks.interval(self.square) if self.varying >= MIN_VARYING else None
+        return self.blocks.interval(self.square, squared=True) if self.varying >= MIN_VARYING else None
 
     @property
     def found(self) -> bool:
@@ -141,14 +141,16 @@ class Estimate:
     @cached_property
     def figures(self) -> Figures:
         if (prompts := len(self.weighing.square)) < MIN_PROMPTS:
-            few = f"errors come from the spread between at least {MIN_PROMPTS} prompts, and the pool has {prompts}"
+            few = f"errors come from the spread between at least {MIN_PROMPTS} prompts, and it has {prompts}"
             keys = [*_FIGURES, *(f"drift.{name}" for name in self._drifts)]
             return Figures(dict.fromkeys(_FIGURES), dict.fromkeys(self._drifts), dict.fromkeys(keys, few))
         reasons, values = {}, {}
         active = int((self.weighing.square > 0).sum())
         for name in _FIGURES:
             why = self._why_not(name, active)
-            values[name] = found = None if why else self.blocks.interval(self.statistic(name))
+            values[name] = found = (
+                None if why else self.blocks.interval(self.statistic(name), name == "useful_snr")
+            )
             if found is None:
                 reasons[name] = why or "its divisor cannot be told from zero"
             elif name in ("cosine", "variance"):
@@ -171,7 +173,7 @@ class Estimate:
             return "the true gradient cannot be told from zero in this pool"
         if active < MIN_VARYING:
             return _inactive(active)
-        if name == "cosine" and not _positive(self.blocks.interval(self._signal)):
+        if name == "cosine" and not _positive(self.blocks.interval(self._signal, squared=True)):
             return "the estimator's mean cannot be told from zero in this pool"
         if name in ("variance", "useful_snr") and self.truth.view.limit < self._origin.max_tokens:
             return "the noise under a shorter limit needs a pool drawn with that limit"
@@ -204,7 +206,11 @@ class Estimate:
 
     def least_prompts(self) -> float | None:
         """A lower bound on 1/useful SNR, which needs no signal to have been found."""
-        snr = self.blocks.interval(self.statistic("snr")) if self.figures.values["variance"] else None
+        snr = (
+            self.blocks.interval(self.statistic("snr"), squared=True)
+            if self.figures.values["variance"]
+            else None
+        )
         return 1 / snr.high if snr and snr.high > 0 else None
 
 

@@ -3,11 +3,11 @@
 The prompts are dealt into blocks, which are independent. A jackknife over the blocks gives the direction in
 which reweighting them moves a figure most, scaled so that a step of 1 is one standard error. The interval is
 the range that the figure takes along that line, out to Student's quantile on each side, and further on the
-side to which the blocks are skewed. That is the ABC interval (DiCiccio and Efron, 1996). It is widened where
-need be to hold the plain value ± that many errors, since each of the two fails where the other does not.
+side to which the blocks are skewed. That is the ABC interval (DiCiccio and Efron, 1996).
 
 Following the line, and not only its slope, matters for a squared norm: near 0 its error is far from normal,
-and value ± 2 errors would claim a sign that is not there.
+and value ± 2 errors would claim a sign that is not there. In other figures the line's bend can be noise, so
+their intervals are widened to hold that plain one too.
 """
 
 from collections.abc import Callable
@@ -87,8 +87,8 @@ class Blocks:
         slopes = (without.mean() - without) * np.sqrt(1 - 1 / self.count)
         return lambda changes: np.exp(changes @ slopes)
 
-    def interval(self, statistic: Statistic) -> Interval | None:
-        """None where the figure is not finite across its range."""
+    def interval(self, statistic: Statistic, squared: bool = False) -> Interval | None:
+        """None where the figure is not finite across its range. `squared`: it is like a squared norm."""
         nudges = _NUDGE * np.eye(self.count)
         with np.errstate(all="ignore"):
             value = statistic(np.zeros((1, self.count)))[0]
@@ -97,7 +97,7 @@ class Blocks:
             skew, quantile = (direction**3).sum() / 6, stdtrit(self.count - 1, 0.975)
             below, above = (quantile / np.clip(1 - side * skew * 1.96, 0.5, 1) ** 2 for side in (-1, 1))
             along = np.append(statistic(np.linspace(-below, above, _POINTS)[:, None] * direction), value)
-            error = np.linalg.norm(slopes) / (2 * _NUDGE)
+            error = 0.0 if squared else np.linalg.norm(slopes) / (2 * _NUDGE)
             along = np.append(along, [value - quantile * error, value + quantile * error])
         if not np.isfinite(along).all():
             return None

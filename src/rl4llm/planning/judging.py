@@ -111,7 +111,7 @@ def plan(
         wasted=_wasted(view, main),
         examples=_examples(view),
         refused=refused,
-        notes=list(_notes(view, cases, blocks.interval(mean_score))),
+        notes=list(_notes(view, cases, blocks.interval(mean_score, squared=True))),
     )
 
 

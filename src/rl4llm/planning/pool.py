@@ -31,6 +31,7 @@ from rl4llm.plumbing.disk import output_folder, replacing, write_text
 
 FORMAT = 1
 HEADER, GEOMETRY, PROMPTS = "pool.json", "geometry.npz", "prompts"
+_SIDES = ("rows", "columns")
 
 # Each reward's value for each response, with None where it gave none.
 Scores: TypeAlias = Mapping[str, Sequence[float | None]]
@@ -310,7 +311,7 @@ class Pool:
         path = pool_folder(folder)
         if (path / HEADER).exists() and not self._includes(load_pool(path)):
             raise UsageError(f"{path} holds another pool: choose a new folder, or merge the two first")
-        self.write_header(path, [each.name for each in self.entries])
+        write_header(self, path, [each.name for each in self.entries])
         for each in self.entries:
             each.written(path)
         return path
@@ -326,22 +327,18 @@ class Pool:
             )
         )
 
-    def write_header(self, folder: Path, names: Sequence[str]) -> None:
-        """All but the entries. `names` are those of the prompts that it has, or is about to get."""
-        output_folder(folder / PROMPTS)
-        if self.scales is not None:
-            arrays = {
-                f"{side}:{name}": pair[at]
-                for name, pair in self.scales.items()
-                for at, side in enumerate(_SIDES)
-            }
-            with replacing(folder / GEOMETRY) as temporary:
-                np.savez(temporary, allow_pickle=False, **arrays)
-        header = {"format": FORMAT, **asdict(self.origin), "seeds": list(self.seeds), "prompts": list(names)}
-        write_text(folder / HEADER, json.dumps(header, indent=1) + "\n")
 
-
-_SIDES = ("rows", "columns")
+def write_header(pool: Pool, folder: Path, names: Sequence[str]) -> None:
+    """All but the entries. `names` are those of the prompts that it has, or is about to get."""
+    output_folder(folder / PROMPTS)
+    if pool.scales is not None:
+        arrays = {
+            f"{side}:{name}": pair[at] for name, pair in pool.scales.items() for at, side in enumerate(_SIDES)
+        }
+        with replacing(folder / GEOMETRY) as temporary:
+            np.savez(temporary, allow_pickle=False, **arrays)
+    header = {"format": FORMAT, **asdict(pool.origin), "seeds": list(pool.seeds), "prompts": list(names)}
+    write_text(folder / HEADER, json.dumps(header, indent=1) + "\n")
 
 
 def same_scales(own: Scales | None, theirs: Scales | None) -> bool:

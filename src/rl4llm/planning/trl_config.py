@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rl4llm.errors import UsageError
+from rl4llm.planning.pool import Origin
 from rl4llm.trainers.trl.recipe import TrlRecipe, read_recipe
 from rl4llm.usercode.loading import describe
 
@@ -61,6 +62,11 @@ class TrlRun:
         }
         return {key: value for key, value in found.items() if value is not None}
 
+    @property
+    def complete(self) -> bool:
+        """Whether it names a model, rewards and prompts."""
+        return self.drawing.keys() >= {"model", "rewards"} and bool(self.recipe.written.get("dataset_name"))
+
     def dataset(self) -> Any:
         """The file or the dataset that it names; None if it names none."""
         written = self.recipe.written
@@ -79,10 +85,13 @@ class TrlRun:
                 "--prompts FILE"
             ) from error
 
-    def notes(self) -> Iterator[str]:
+    def notes(self, pool: Origin) -> Iterator[str]:
         """What the run does that the plan does not."""
         recipe = self.recipe
         yield from recipe.left_out
+        for name in ("temperature", "max_tokens"):
+            if (own := getattr(recipe, name)) is not None and own != getattr(pool, name):
+                yield f"The pool's {name} is {getattr(pool, name):g}, and the file's is {own:g}."
         cuts = {"top_p": recipe.top_p < 1, "top_k": recipe.top_k > 0, "min_p": bool(recipe.min_p)}
         if used := [name for name, cut in cuts.items() if cut]:
             yield f"The pool is sampled from the whole distribution, without the file's {' and '.join(used)}."
