@@ -182,3 +182,11 @@ def test_a_bias_that_only_all_prompts_together_show_is_not_called_unbiased():
     errors = [0.08, 0.08, 0.08, 0.08, 0.04]
     drawn = cell.changed({"exact": False, "scale": 0.87, "stderr": {"scale": each}} for each in errors)
     assert bias(drawn) == "right direction within sampling error, 0.870±0.04 of the size of the true gradient"
+
+
+def test_the_pass_rate_of_a_long_task_ignores_an_offset():
+    task = rl4llm.make_task("chain-eos", length=320)
+    rows = rl4llm.compare("rloo", task, reward_offset=3, reward_scale=2).rows
+    assert [row.pass_rate for row in rows[:4]] == pytest.approx(
+        rl4llm.metrics.expected_reward(task), rel=1e-10
+    )

@@ -93,15 +93,17 @@ def test_rloo_on_a_lattice_has_the_published_values():
 @pytest.mark.parametrize("kind", oracle.KINDS)
 def test_every_kind_of_task(kind, draw):
     for name in BASIC:
-        agree(kind, name, draw)
+        agree(kind, name, draw, stale=kind == "eos")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("draw", DRAWS)
 @pytest.mark.parametrize("name", [name for name in CATALOGUE if name not in (*turns.ENTRIES, "james-stein")])
 def test_every_entry_on_stale_samples(name, draw):
     agree("eos", name, draw, stale=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("draw", DRAWS)
 @pytest.mark.parametrize(
     "options",

@@ -265,7 +265,8 @@ class Measurer:
 
     @cached_property
     def _mean_rewards(self) -> list[float]:
-        setting, task = self.setting, self.setting.task.unshifted or self.setting.task
+        setting = self.setting.compact
+        task = setting.task.unshifted or setting.task
         if task.edge_rewards is None and setting.policies.on_policy:
             ends = setting.reach[:, task.language.n_states :]
             return self._with_mean(dots(ends, task.over_outcomes(task.outcomes)))
