@@ -17,7 +17,7 @@ _ORDER = (
 )  # fmt: skip
 _FOUND = {module.name.replace("_", "-") for module in pkgutil.iter_modules([str(Path(__file__).parent)])}
 # These download a model and take minutes, so `all` leaves them out.
-ON_REQUEST = ("carry-over",)
+ON_REQUEST = ("carry-over", "headroom")
 NAMES = (*_ORDER, *sorted(_FOUND - {*_ORDER, *ON_REQUEST, "catalogue", "common", "gallery"}))
 _ALIASES = {"over-optimization": "over-optimisation", "pass@k": "pass-at-k"}
 
