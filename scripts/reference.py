@@ -13,8 +13,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from rl4llm.audit import checks as audit_checks
 from rl4llm.cli.main import COMMANDS, command_line
+from rl4llm.diagnose import checks as run_checks
+from rl4llm.diagnose import columns
+from rl4llm.diagnose.readers import readers
 from rl4llm.estimators import aggregations, catalogue, control, inputs, kl, ratios
+from rl4llm.losses import target
 from rl4llm.methods.catalogue import METHODS
 from rl4llm.plumbing.spelling import defaults
 from rl4llm.report.result import Result
@@ -264,7 +269,33 @@ def tasks() -> Iterator[str]:
         yield described(each.build) if inspect.isfunction(each.build) else ""
 
 
-PAGES = {f"{page.__name__}.md": page for page in (commands, api, results, estimators, tasks)}
+def checks() -> Iterator[str]:
+    yield "# The audit's checks"
+    yield "`--accept` takes a check's id, or its family: the part before the dot."
+    rows = [(name, each.right) for name, each in audit_checks.CHECKS.items()]
+    yield table(("Check", "A right loss"), rows)
+    yield "## Inputs that a verdict can assume away"
+    yield "`--has WORD` says that one occurs, `--never WORD` that it does not, and `--strict` that all do."
+    yield table(("Word", "The assumption"), target.INPUTS.items())
+
+
+def findings() -> Iterator[str]:
+    yield from ("# What diagnose finds and reads", "## Findings")
+    for each in sorted(run_checks.CHECKS.values(), key=lambda each: each.order):
+        yield from (f"### {each.id}", described(each.description))
+        yield f"Likely causes: {prose('; '.join(cause.rstrip('.') for cause in each.causes))}."
+        yield f"What to try: {prose(each.advice)}"
+    yield "## Formats"
+    for reader in readers():
+        yield from (f"### {reader.name}", described(sys.modules[reader.recognises.__module__]))
+    yield from ("## Columns", f"`--column ROLE=NAME` takes these roles: `{'`, `'.join(columns.ROLES)}`.")
+    rows = [(figure, f"`{'`, `'.join(names)}`") for figure, names in columns.NAMES.items()]
+    yield table(("Figure", "The trainers' names for it; of two in one log, the earlier is used"), rows)
+
+
+PAGES = {
+    f"{page.__name__}.md": page for page in (commands, api, results, estimators, tasks, checks, findings)
+}
 
 
 def text_of(name: str) -> str:

@@ -119,7 +119,7 @@ def objective(data: Data, policy: str, method: str) -> Amount:
 
 
 def gain(data: Data, policy: str, method: str) -> Amount:
-    """In the objective, over the plain method. They share their seeds, so the error is that of the differences."""
+    """Over the plain method. They share their seeds, so the error is that of the differences."""
     own, plain = (
         data.where(part="training", policy=policy, method=each)["objective"]
         for each in (method, METHODS[method][2])
