@@ -164,12 +164,13 @@ def api() -> Iterator[str]:
 
 
 def _parts(kind: type) -> Iterator[type]:
-    """Our classes that this one's fields name."""
+    """Our classes, but for the engine's, that this one's fields or docstring name."""
+    fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
+    types = " ".join(str(field.type) for field in fields if not field.name.startswith("_"))
     names = vars(sys.modules[kind.__module__])
-    for field in dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ():
-        for word in re.findall(r"\w+", str(field.type)) * (not field.name.startswith("_")):
-            if inspect.isclass(part := names.get(word)) and part.__module__.startswith("rl4llm."):
-                yield part
+    for word in [*re.findall(r"`(\w+)`", kind.__doc__ or ""), *re.findall(r"\w+", types)]:
+        if inspect.isclass(part := names.get(word)) and re.match(r"rl4llm\.(?!core)", part.__module__):
+            yield part
 
 
 def results() -> Iterator[str]:
@@ -186,7 +187,7 @@ def results() -> Iterator[str]:
         for *_, thing in public_objects()
         if inspect.isfunction(thing) and (hint := thing.__annotations__.get("return"))
     ]
-    seen = {kind for kind in public if not issubclass(kind, Result)}
+    seen = {kind for kind in public if not issubclass(kind, Result)}  # These stand on the API page.
 
     def entries(kind: type, level: int) -> Iterator[str]:
         if kind in seen or (level > 2 and "Attributes:" not in (kind.__doc__ or "")):
