@@ -79,7 +79,7 @@ def try_declarations(bound: BoundEstimator, size: int) -> None:
     declared = estimator.advantage.structure
     if not (declared.code and declared.symmetric):
         return
-    lead = list(np.indices(rollouts.prompts.shape, sparse=True))[:-1]
+    lead: list[Array] = list(np.indices(rollouts.prompts.shape, sparse=True))[:-1]
     order = (*lead, rng.permuted(np.broadcast_to(np.arange(size), rollouts.prompts.shape), axis=-1))
     with _repeatable(estimator):
         shuffled = estimator.weigh(bound.batch(rollouts[order])).advantages
