@@ -15,7 +15,7 @@ from rl4llm.files.runs import find_run, load_training
 from rl4llm.methods.report import training_chart, training_heading
 from rl4llm.probe.log import LOG_NAME
 from rl4llm.probe.summary import summarise
-from rl4llm.report.document import Chart, Document, Paragraph, figure
+from rl4llm.report.document import Block, Chart, Document, Paragraph, figure
 from rl4llm.report.result import FIGURES, Result, destination, names_a_file
 
 FIGURE_NAME = "plot.png"
@@ -101,7 +101,7 @@ def _of_logs(given: str, columns: Sequence[str]) -> tuple[Result, Document, dict
     if Path(given).expanduser().is_file() and found.runs[0].formats == ("probe",):
         return _of_probe(Path(given).expanduser())
     title, *lines = found.headlines()
-    blocks = [*map(Paragraph, lines), Chart(found.overview, "The run's curves by step")]
+    blocks: list[Block] = [*map(Paragraph, lines), Chart(found.overview, "The run's curves by step")]
     return found, Document(title, blocks), {"kind": "log", "runs": found.with_curves()}
 
 
@@ -117,6 +117,9 @@ def _of_training(path: Path) -> tuple[Result, Document, dict[str, Any]]:
         lines.append(f"The gradient variance of {', '.join(sampled)} is sampled; --json has its errors.")
     if missing := [run.method for run in training.runs if "variance" not in run.curves]:
         lines.append(f"No gradient variance was recorded for {', '.join(missing)}.")
-    blocks = [*map(Paragraph, lines), training_chart(training, ("reward", "variance", "entropy"))]
+    blocks: list[Block] = [
+        *map(Paragraph, lines),
+        training_chart(training, ("reward", "variance", "entropy")),
+    ]
     shown = Document(f"{path.name}: {training_heading(training)}", blocks)
     return training, shown, {"kind": "train", **training.to_dict()}

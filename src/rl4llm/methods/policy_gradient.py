@@ -259,7 +259,7 @@ class PolicyGradient(Method):
                 BoundEstimator(self.estimator, self.task, replace(at, reference=reference)) for at in views
             ]
         batch = self._completed(cohort, collected, fresh, bounds)
-        others = collected.others and self._completed(cohort, collected.others, fresh, bounds)
+        others = self._completed(cohort, collected.others, fresh, bounds) if collected.others else None
         weighed = self._in_own_state(batch, others, measuring) if self.code else self._weighed(batch, others)
         if fresh:
             collected.first[:] = [(batch, weighed)]

@@ -63,8 +63,8 @@ class Store:
         for key, outcome in stored.items():
             if outcome.dependencies is None:
                 causes[EARLIER] += 1
-            elif found := [each for now in machines for each in changes(outcome.dependencies, now)]:
-                causes.update(dict.fromkeys(found, 1))
+            elif changed := [each for now in machines for each in changes(outcome.dependencies, now)]:
+                causes.update(dict.fromkeys(changed, 1))
             else:
                 kept[key] = outcome
         return kept, causes

@@ -154,18 +154,18 @@ class _Instance(Kind):
     name = "instance"
 
     def labels(self, holder: Any) -> Iterable[str | None]:
-        slots = [slot.__name__ for slot in _slots(type(holder))]
+        slots = [slot.__name__ for slot in _slots(_class_of(holder))]
         keys = dict.keys(holder) if isinstance(holder, dict) else ()
         return [None, None, *slots, *(key if isinstance(key, str) else None for key in keys for _ in "kv")]
 
     def parts(self, holder: Any) -> list[Any]:
         found = [type(holder), getattr(holder, "__dict__", None)]
-        for slot in _slots(type(holder)):
+        for slot in _slots(_class_of(holder)):
             try:
                 found.append(slot.__get__(holder))
             except AttributeError:
                 found.append(MISSING)
-        if (base := _container(type(holder))) is None:
+        if (base := _container(_class_of(holder))) is None:
             return found
         if issubclass(base, dict):
             return [*found, *chain.from_iterable(base.items(holder))]
@@ -175,7 +175,7 @@ class _Instance(Kind):
         return (holder.maxlen, None) if isinstance(holder, deque) else NO_DATA
 
     def write(self, holder: Any, parts: Sequence[Any], data: Data) -> None:
-        slots, base = _slots(type(holder)), _container(type(holder))
+        slots, base = _slots(_class_of(holder)), _container(_class_of(holder))
         if parts[1] is not None and parts[1] is not holder.__dict__:
             try:
                 object.__setattr__(holder, "__dict__", parts[1])
@@ -280,7 +280,7 @@ def reseed(dice: Any, seed: int) -> None:
     if isinstance(dice, np.random.Generator):
         dice.bit_generator.state = type(dice.bit_generator)(seed).state
     elif isinstance(dice, np.random.RandomState):
-        dice.set_state(type(dice._bit_generator)(seed).state)
+        dice.set_state(dict(type(dice._bit_generator)(seed).state))
     elif isinstance(dice, random.Random):
         dice.seed(seed)
     else:
@@ -355,6 +355,11 @@ def reach(roots: Sequence[Any]) -> Iterator[Found]:
                 waiting += ((base, label) for base in holder.__bases__)
 
 
+def _class_of(holder: Any) -> type:
+    """The real one, whatever its `__class__` claims."""
+    return type(holder)
+
+
 def _package_of(root: Any) -> str:
     """A function that was named as pkg.module:name is the user's even if it is installed."""
     while isinstance(root, partial):
@@ -370,7 +375,7 @@ def _kind(holder: Any, packages: set[str]) -> Kind:
     def is_users_class(cls: type) -> bool:
         return is_users(getattr(sys.modules.get(cls.__module__), "__dict__", {"__name__": cls.__module__}))
 
-    cls, torch = type(holder), sys.modules.get("torch")
+    cls, torch = _class_of(holder), sys.modules.get("torch")
     if cls is FunctionType:
         return FUNCTION if is_users(holder.__globals__) else LINK
     if issubclass(cls, ModuleType):

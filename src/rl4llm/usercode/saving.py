@@ -131,7 +131,7 @@ class _Reader:
 
     def put_in_place(self) -> None:
         """What is held comes before its holder, since a key of a dictionary is hashed by its contents."""
-        for key, (name, parts, about, array, _) in reversed(self.entries.items()):
+        for key, (name, parts, about, array, _) in reversed([*self.entries.items()]):
             if key not in self.first and not key.startswith("new") and name == DICE.name:
                 continue  # Torch's global generator, in a process that has not imported torch.
             kind = self.first[key].kind if key in self.first else _KINDS[name]
