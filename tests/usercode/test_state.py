@@ -145,14 +145,29 @@ def test_state_that_ends_as_it_began_is_still_not_shared(load):
 
 
 def test_trial_calls_leave_no_trace(load):
-    f, dice = load(KEEPERS["neighbour"]), Dice()
+    f, dice = load(KEEPERS["neighbour"]), Dice(random.random)
     with untouched(f) as before:
         assert before.remembered is None
-        f(random.random())
+        f(np.random.rand())  # noqa: NPY002
         assert before.remembered == "total"
         assert dice.rolled
     assert not dice.rolled
     assert f(1) == 1
+
+
+@pytest.mark.parametrize(
+    ("source", "watched"),
+    [
+        ("f = lambda: 0", False),
+        ("import random\nf = lambda: random.random()", True),
+        ("from random import choice\nf = lambda: choice([0])", True),
+        ("def f():\n    from random import gauss", True),
+    ],
+)
+def test_another_threads_use_of_random_is_not_held_against_code_that_never_imports_it(load, source, watched):
+    dice = Dice(load(source))
+    random.random()
+    assert dice.rolled == watched
 
 
 def test_the_digest_changes_with_the_code_and_its_constants(load):

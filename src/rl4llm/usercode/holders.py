@@ -333,11 +333,14 @@ def global_dice() -> list[Any]:
 def reach(roots: Sequence[Any]) -> Iterator[Found]:
     """Each object that these functions can reach, once, and last the global generators.
 
-    The order is the same in every process that has loaded the same code.
+    The order is the same in every process that has loaded the same code. Python's own generator counts only
+    for code that imports `random`, since background threads, such as a Dask worker's, draw from it too.
     """
     packages = {_package_of(root) for root in roots} - _SHARED_LIBRARIES
     seen: dict[int, Any] = {}
-    for start in (roots, global_dice()):
+    for start in (roots, None):
+        if start is None:
+            start = global_dice()[id(random) not in seen :]
         waiting = deque((each, getattr(each, "__name__", type(each).__name__)) for each in start)
         while waiting:
             holder, label = waiting.popleft()
@@ -498,12 +501,16 @@ def _imports(code: CodeType) -> list[tuple[str, Any, int]]:
 
 
 def _imported_by(function: FunctionType) -> Iterator[ModuleType]:
-    """The user's modules that it imports inside its body. They are imported now, to be seen untouched."""
+    """The user's modules, and `random`, that its body imports. They are loaded now, to be seen untouched."""
     importer: Callable[..., ModuleType] = function.__builtins__.get("__import__", __import__)
     for name, taken, level in _imports(function.__code__):
         with suppress(Exception):  # The call will say what is wrong, if it ever comes to that import.
             spec = None if level else importlib.util.find_spec(name.partition(".")[0])
-            if spec is None or (spec.origin not in ("built-in", "frozen") and not _is_installed(spec)):
+            if (
+                spec is None
+                or name == "random"
+                or (spec.origin not in ("built-in", "frozen") and not _is_installed(spec))
+            ):
                 yield importer(name, function.__globals__, None, taken, level)
 
 

@@ -245,7 +245,7 @@ class Copies:
         found = []
         for seed in self.seeds:
             self._outer.restore()
-            _reseed(global_dice(), seed, 0)
+            _reseed([each for each in global_dice() if id(each) in self._outer.held], seed, 0)
             found.append(Snapshot(*self.start.roots, like=self._outer))
         self._outer.restore()
         return found
