@@ -330,7 +330,7 @@ def _exact(setting: TaskPolicies, bound: BoundEstimator, size: int, wanted: str,
         clipped=route.clipped() if _can_clip(bound) else None,
         kept=route.kept,
         rounding=partial(errors_of, route, spread.single[:, 0], is_linear(route)),
-        least=quietest and quietest.least(spread),
+        least=None if quietest is None else quietest.least(spread),
         why_no_twin=why_no_twin,
     )
 

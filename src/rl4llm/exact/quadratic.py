@@ -23,11 +23,11 @@ from rl4llm.estimators.batch import Group
 from rl4llm.estimators.bound import BoundEstimator
 from rl4llm.estimators.control import Control, others_tie
 from rl4llm.estimators.estimator import Estimator
+from rl4llm.exact.group.batches import PromptGroups
 from rl4llm.exact.group.classes import MAX_BASIS, ClassSums, Sorted, sort_cases
 from rl4llm.exact.group.linear import Linear
 from rl4llm.exact.group.separable import Separable
 from rl4llm.exact.group.tables import Counts, Table, convolved, lattice_keys
-from rl4llm.exact.group.weighing import unstacked
 from rl4llm.exact.response.base import Responses, TaskPolicies
 from rl4llm.exact.response.geometry import Weights, response_inner, summed_gradient
 from rl4llm.exact.response.graph import Graph
@@ -212,7 +212,8 @@ class Cases:
         """A control's b in each case."""
         rewards, lengths = (np.append(each, each[0]) for each in (self.rewards, self.lengths))
         counts = np.column_stack([self._mixes, np.ones(len(self._mixes), dtype=int)])
-        group = Group(*np.broadcast_arrays(rewards, lengths, counts), self.size)
+        rewards, lengths, counts = np.broadcast_arrays(rewards, lengths, counts)
+        group = Group(rewards, lengths, counts, self.size)
         return control.of_group(group, dynamic)[:, -1]
 
     def solve(self, crossed: Array, weights: Array, dynamic: bool) -> tuple[Array, Array]:
@@ -291,7 +292,7 @@ def crossed(setting: TaskPolicies, route: object, cases: Cases) -> Array:
     if isinstance(route, Separable):
         return _of_mixes(route, cases)
     if not isinstance(route, Linear):
-        raise NoRoute("its weights depend on the other responses' tokens or turns")
+        raise NoRoute("the weights depend on the other responses' tokens or turns")
     with suppress(Unfactored):
         return _of_moments(setting, route, cases)
     for backend in (Tallied, Listed):
@@ -337,8 +338,10 @@ def _of_classes(setting: TaskPolicies, route: ClassSums, cases: Cases) -> Array:
     route = route.telling(coding.sums, bool(coding.per_token))
     offsets, (own, cross) = _offsets(setting, responses), _with_scores(route.sorted, cases)
     found, together = np.zeros((len(own), width)), route.together
-    whole = together is not None and offsets is None
-    for index, prompt in [(slice(None), together)] if whole else enumerate(route.prompts):
+    parts: list[tuple[Any, PromptGroups]] = list(enumerate(route.prompts))
+    if together is not None and offsets is None:
+        parts = [(slice(None), together)]
+    for index, prompt in parts:
         table, group, count = prompt.filled.table, prompt.filled.group, prompt.p.shape[-1]
         codes = coding(group.rewards if offsets is None else group.rewards + offsets[index], group.lengths)
         places = cases.places((table.counts * codes).sum(-1, keepdims=True) - codes)
@@ -346,7 +349,7 @@ def _of_classes(setting: TaskPolicies, route: ClassSums, cases: Cases) -> Array:
         for each in prompt.scenarios(route.others):
             weights = route.coefficients(each.advantages) * (each.chance * each.share[:, None, None])
             terms = table.against(prompt.p, weights, *inner)
-            found[index] += _summed(places, terms.reshape(-1, places.size), width)[... if whole else 0]
+            found[index] += _summed(places, terms.reshape(-1, places.size), width).reshape(found[index].shape)
     return found if route.kept is None else divide(found, route.kept[:, None])
 
 
@@ -385,9 +388,7 @@ def _of_mixes(route: Separable, cases: Cases) -> Array:
         ]
 
     scores, found = class_means(score, route.mixes.classes), np.zeros((len(given), len(cases.keys)))
-    for mix in np.flatnonzero(route.groups.any(0)).tolist():
-        counts, chances = route.mixes.counts[mix], route.chances[:, mix]
-        weights = unstacked(route._table(mix, np.random.default_rng(0))[..., :-1])
+    for counts, chances, weights in route.by_mix():
         held = np.flatnonzero(counts)
         own = np.vecdot(
             given[:, held], response_inner(responses.bound, every, weights, score).sum(-1)[:, None]

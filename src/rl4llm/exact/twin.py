@@ -62,13 +62,13 @@ def headroom(truth: Truth, estimator: Estimator, moments: Moments, size: int) ->
         One value for each prompt and one for all, or NaN with a reason.
     """
     if moments.least is None:
-        reason = moments.why_no_twin or "its variance is sampled"
+        reason = moments.why_no_twin or "the variance is sampled"
         return Headroom(np.full(len(moments.variance) + 1, np.nan), reason)
     with np.errstate(all="ignore"):
         values = np.maximum(truth.pooled(moments.variance) / moments.least, 1.0)
     if np.isfinite(values).all():
         return Headroom(values)
-    reason = "its twin's variance is zero, or lost to rounding"
+    reason = "the twin's variance is zero, or lost to rounding"
     return Headroom(np.where(np.isfinite(values), values, np.nan), reason)
 
 
@@ -180,7 +180,7 @@ def _check_theory(setting: TaskPolicies, route: Any) -> None:
         raise NoRoute(f"the responses of a {setting.policies.draw} group are not independent")
     own = estimator.advantage.structure
     if not (own.classes or own.code or estimator.whole_loss):
-        raise NoRoute("its advantage reads more than rewards and lengths, which the bound does not cover")
+        raise NoRoute("the advantage reads more than rewards and lengths, which the bound does not cover")
     moves = setting.policies.current.probs.size * min(task.language.length, 256)
     if task.edge_rewards is not None and moves > _MOVES and not isinstance(responses, Tallied):
         raise NoRoute("adding up the rewards along the way would take long: compare with control=best")
