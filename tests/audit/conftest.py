@@ -28,4 +28,5 @@ def identity():
 
 def sampled(names, every):
     """Parameters of which every so many run by default, and the others with --slow."""
-    return [pytest.param(x, marks=[pytest.mark.slow] * bool(place % every)) for place, x in enumerate(names)]
+    cases = (x if isinstance(x, tuple) else (x,) for x in names)
+    return [pytest.param(*x, marks=[pytest.mark.slow] * bool(place % every)) for place, x in enumerate(cases)]

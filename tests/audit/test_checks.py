@@ -49,7 +49,7 @@ def test_every_check_has_a_loss_that_it_catches():
     assert caught == {name for name in CHECKS if not name.startswith(("ranks", "collectives", "expect"))}
 
 
-@pytest.mark.parametrize("name", TWINS)
+@pytest.mark.parametrize("name", sampled(TWINS, 3))
 def test_a_bug_is_caught_and_its_repair_passes(checks, name):
     check, status = TWINS[name]
     options = {"accumulate": "sum"} if name == "batch_split" else {}

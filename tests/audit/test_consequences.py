@@ -8,6 +8,7 @@ from rl4llm.audit import audit, small_task
 from rl4llm.audit.consequences import consequences
 from rl4llm.audit.identity import identify
 from rl4llm.audit.run import opened
+from tests.audit.conftest import sampled
 from tests.audit.zoo.load import BUGS, RIGHT, TEXTBOOK
 
 REWARDS = np.array([1.0, 0.0, 0.0, 1.0])
@@ -48,6 +49,7 @@ def test_a_kl_term_averaged_apart_acts_with_another_beta():
     assert (found.fixed_point.beta, found.fixed_point.reward) == pytest.approx((0.2, expected.reward))
 
 
+@pytest.mark.slow
 def test_a_kl_term_with_no_pull_has_no_fixed_point():
     found = audit(BUGS["kl_gradient"]).consequences
     assert found.fixed_point is None
@@ -72,6 +74,7 @@ def test_an_unidentified_loss_is_run_on_every_group():
     assert row.variance == pytest.approx(weights @ (estimates**2).sum(1) - mean @ mean)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "scale"), [("python_loops", 1), ("names_everything_and_uses_rewards", 3 / 4)]
 )
@@ -102,7 +105,7 @@ def test_a_slow_target_is_run_once_for_all_the_orders_of_a_group():
     )
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", sampled(range(8), 8))
 def test_no_rounding_is_shown_at_a_tiny_beta_or_a_large_scale(seed):
     """RLOO with k1 in the reward is unbiased and rests at π*, whose figures have a closed form."""
     rng = np.random.default_rng(seed)
@@ -136,6 +139,7 @@ def test_no_rounding_is_shown_at_a_tiny_beta_or_a_large_scale(seed):
         assert "rests at π*" in text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("offset", [1e6, 1e12, 1e15])
 def test_a_figure_that_rounding_swamps_is_null_with_its_reason(offset):
     def shifted(logprobs, mask, rewards):
@@ -153,6 +157,7 @@ def test_a_figure_that_rounding_swamps_is_null_with_its_reason(offset):
         assert found.sentences[1].endswith(f"its direction is not known: {row.reason}.")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("beta", "factor", "words"),
     [(1e-13, 1, "KL term is too small to measure"), (0.05, 1e-13, "scale 1.00e-13")],

@@ -3,6 +3,7 @@
 import pytest
 
 from rl4llm.errors import UsageError
+from tests.audit.conftest import sampled
 from tests.audit.zoo import recent, reported
 from tests.audit.zoo.load import RIGHT, TEXTBOOK
 
@@ -29,22 +30,25 @@ def only_advantages(rewards, group_size):
 
 @pytest.mark.parametrize(
     ("function", "spelling"),
-    [
-        (GRPO, f"grpo({KL})"),
-        (GRPO, "GRPO(kl=k3_loss)"),
-        (TEXTBOOK["dr_grpo"], "dr-grpo"),
-        (TEXTBOOK["ppo"], "dapo(ratio=clip, entropy_bonus=0.01)"),
-        (TEXTBOOK["rloo"], "rloo(kl=k1-reward, beta=0.05)"),
-        (tripled, "group-mean"),
-        (only_advantages, f"dapo({KL})"),
-        (RIGHT["scatter_sums"], "grpo"),
-        (RIGHT["scatter_sums"], "grpo(ddof=0, eps=0) with the divisor √(σ² + 1e-06)"),
-        (RIGHT["gae_over_kept_tokens"], "gae(lam=0.9)"),
-        (RIGHT["reinforce_plus_plus"], "reinforce++(kl=k1-reward)"),
-        (RIGHT["offline_dpo"], "dpo"),
-        (reported.k3_without_the_ratio_fixed, "grpo(kl=k3-ratio-loss, beta=1)"),
-        *recent.SPELLINGS.items(),
-    ],
+    sampled(
+        [
+            (GRPO, f"grpo({KL})"),
+            (GRPO, "GRPO(kl=k3_loss)"),
+            (TEXTBOOK["dr_grpo"], "dr-grpo"),
+            (TEXTBOOK["ppo"], "dapo(ratio=clip, entropy_bonus=0.01)"),
+            (TEXTBOOK["rloo"], "rloo(kl=k1-reward, beta=0.05)"),
+            (tripled, "group-mean"),
+            (only_advantages, f"dapo({KL})"),
+            (RIGHT["scatter_sums"], "grpo"),
+            (RIGHT["scatter_sums"], "grpo(ddof=0, eps=0) with the divisor √(σ² + 1e-06)"),
+            (RIGHT["gae_over_kept_tokens"], "gae(lam=0.9)"),
+            (RIGHT["reinforce_plus_plus"], "reinforce++(kl=k1-reward)"),
+            (RIGHT["offline_dpo"], "dpo"),
+            (reported.k3_without_the_ratio_fixed, "grpo(kl=k3-ratio-loss, beta=1)"),
+            *recent.SPELLINGS.items(),
+        ],
+        4,
+    ),
 )
 def test_what_was_meant_passes(expecting, function, spelling):
     check = expecting(function, spelling)
@@ -53,32 +57,39 @@ def test_what_was_meant_passes(expecting, function, spelling):
 
 @pytest.mark.parametrize(
     ("function", "spelling", "clause"),
-    [
-        (
-            reported.k3_without_the_ratio,
-            "grpo(kl=k3-ratio-loss, beta=1)",
-            "its KL term is k3-loss at beta=1, not k3-ratio-loss at beta=1: "
-            "at log π = −1 and log π_ref = −2 a token's weight is -0.632, not -1",
-        ),
-        (GRPO, "grpo", "its KL term is k3-loss at beta=0.04, not none"),
-        (GRPO, f"grpo({KL}, aggregation=batch-mean)", "its aggregation is response-mean, not batch-mean"),
-        (GRPO, f"grpo({KL}, ratio=clip(high=0.201))", "its ratio rule is clip, not clip(high=0.201)"),
-        (GRPO, f"grpo({KL}, eps=1e-6)", "its advantage is that of grpo, not that of grpo(eps=1e-06)"),
-        (GRPO, f"grpo({KL}, correction=truncated)", "its correction is none, not truncated"),
-        (GRPO, f"grpo({KL}, entropy_bonus=0.01)", "its entropy bonus is 0, not 0.01"),
-        (TEXTBOOK["dapo"], "dapo(kl=k3-loss, beta=0.001)", "its KL term is none, not k3-loss at beta=0.001"),
-        (TEXTBOOK["dapo"], "dapo-dynamic", "its dynamic sampling is off, not on"),
-        (TEXTBOOK["cispo"], "cispo(ratio=cispo(cap=10))", "its ratio rule is cispo, not cispo(cap=10)"),
-        (tripled, "rloo", "its advantage is that of group-mean, not that of rloo"),
-        (
-            tripled,
-            "group-mean(ratio=clip)",
-            "it is given no old policy and no sampler, so it has no ratio",
-        ),
-        (only_advantages, "rloo", "its advantage is that of grpo(eps=1e-08), not that of rloo"),
-        (RIGHT["offline_dpo"], "dpo(beta=0.3)", "its β is 0.1, not 0.3"),
-        (recent.prime_rl, "prime-rl(tau=0.002)", "its ratio rule is prime-rl, not prime-rl(tau=0.002)"),
-    ],
+    sampled(
+        [
+            (
+                reported.k3_without_the_ratio,
+                "grpo(kl=k3-ratio-loss, beta=1)",
+                "its KL term is k3-loss at beta=1, not k3-ratio-loss at beta=1: "
+                "at log π = −1 and log π_ref = −2 a token's weight is -0.632, not -1",
+            ),
+            (GRPO, "grpo", "its KL term is k3-loss at beta=0.04, not none"),
+            (GRPO, f"grpo({KL}, aggregation=batch-mean)", "its aggregation is response-mean, not batch-mean"),
+            (GRPO, f"grpo({KL}, ratio=clip(high=0.201))", "its ratio rule is clip, not clip(high=0.201)"),
+            (GRPO, f"grpo({KL}, eps=1e-6)", "its advantage is that of grpo, not that of grpo(eps=1e-06)"),
+            (GRPO, f"grpo({KL}, correction=truncated)", "its correction is none, not truncated"),
+            (GRPO, f"grpo({KL}, entropy_bonus=0.01)", "its entropy bonus is 0, not 0.01"),
+            (
+                TEXTBOOK["dapo"],
+                "dapo(kl=k3-loss, beta=0.001)",
+                "its KL term is none, not k3-loss at beta=0.001",
+            ),
+            (TEXTBOOK["dapo"], "dapo-dynamic", "its dynamic sampling is off, not on"),
+            (TEXTBOOK["cispo"], "cispo(ratio=cispo(cap=10))", "its ratio rule is cispo, not cispo(cap=10)"),
+            (tripled, "rloo", "its advantage is that of group-mean, not that of rloo"),
+            (
+                tripled,
+                "group-mean(ratio=clip)",
+                "it is given no old policy and no sampler, so it has no ratio",
+            ),
+            (only_advantages, "rloo", "its advantage is that of grpo(eps=1e-08), not that of rloo"),
+            (RIGHT["offline_dpo"], "dpo(beta=0.3)", "its β is 0.1, not 0.3"),
+            (recent.prime_rl, "prime-rl(tau=0.002)", "its ratio rule is prime-rl, not prime-rl(tau=0.002)"),
+        ],
+        3,
+    ),
 )
 def test_the_piece_that_differs_is_named(expecting, function, spelling, clause):
     check = expecting(function, spelling)

@@ -14,16 +14,21 @@ from tests.audit.zoo import gates
 from tests.audit.zoo.load import BUGS, TEXTBOOK
 from tests.audit.zoo.parts import clipped, masked_mean, z_scores
 
-import_module("tests.audit.pairs.first")
+for module in ("first", "second"):
+    import_module(f"tests.audit.pairs.{module}")
+EVERY = PAIRS["first"] | PAIRS["second"]
 FOUND = ("fail", "warn", "error")
 
 
-@pytest.mark.parametrize("name", sampled(PAIRS["first"], 5))
+@pytest.mark.parametrize("name", sampled(EVERY, 10))
 def test_a_right_loss_does_not_fail_and_its_bug_is_not_clean(checks, name):
-    pair = PAIRS["first"][name]
+    pair = EVERY[name]
     right = checks(pair.right)
     assert not with_status(right, "fail", "error")
-    assert with_status(checks(pair.wrong), "fail", "warn").keys() - with_status(right, "warn").keys()
+    assert (
+        with_status(checks(pair.wrong, strict=not pair.ordinary), "fail", "warn").keys()
+        - with_status(right, "warn").keys()
+    )
     # These two have designs that are more often mistakes.
     assert bool(with_status(right, "warn")) == (name in ("paddleformers", "intuitor"))
 
@@ -37,16 +42,31 @@ def test_a_fault_is_caught_and_its_repair_is_not(checks, name):
     assert repaired.status == ("skipped" if name == "credit_cut" else "pass"), repaired.summary
 
 
-@pytest.mark.parametrize("name", sampled(gates.CAUGHT, 6))
+@pytest.mark.parametrize("name", sampled(gates.CAUGHT, 12))
 def test_a_repair_is_clean(checks, name):
     function, *_, options = gates.CAUGHT[name]
     found = checks(function, settings={"repaired": True}, **options)
+    # The switch between the fault and its repair may itself move nothing on that check's batches.
     assert with_status(found, *FOUND).keys() <= {"option-dropped.toggle"}
 
 
-@pytest.mark.parametrize("name", sampled(gates.DESIGNS, 2))
+@pytest.mark.parametrize("name", sampled(gates.DESIGNS, 5))
 def test_a_design_does_not_fail(checks, name):
     assert not with_status(checks(gates.DESIGNS[name]), "fail", "error")
+
+
+def test_advantages_may_be_the_only_mask(checks):
+    def loss(logprobs, sampler_logprobs, advantages):
+        return -((logprobs - sampler_logprobs).exp() * advantages).sum()
+
+    assert not with_status(checks(loss), *FOUND)
+
+
+def test_a_pack_whose_boundaries_are_never_read_warns(checks):
+    def loss(logprobs, token_advantages, mask, cu_seqlens):
+        return -masked_mean(token_advantages * logprobs, mask)
+
+    assert checks(loss, "packing.boundaries")["packing.boundaries"].status == "warn"
 
 
 def test_noise_hides_no_bug(checks):

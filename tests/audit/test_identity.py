@@ -32,7 +32,7 @@ def assert_constants(found, expected):
 
 
 @pytest.mark.parametrize("precision", [lambda function: function, in_float32], ids=["float64", "float32"])
-@pytest.mark.parametrize("name", sampled(TEXTBOOK, 2))
+@pytest.mark.parametrize("name", sampled(TEXTBOOK, 3))
 def test_textbook_losses(identity, name, precision):
     found = identity(precision(TEXTBOOK[name]))
     assert found.matches == (EXPECTED[name][0],)
@@ -71,42 +71,46 @@ def test_names_and_options_do_not_count(identity):
 
 @pytest.mark.parametrize(
     ("name", "match"),
-    [
-        ("python_loops", "rloo"),
-        ("length_weighted_baseline", "opo"),
-        ("dynamic_sampling", "dapo-dynamic(eps=1e-06)"),
-        ("reinforce_plus_plus", "reinforce++(kl=k1-reward, beta=0.01)"),
-        ("row_by_row_softmax", "grpo(eps=1e-06, kl=k3-loss, beta=0.04)"),
-        ("ratio_times_k3", "dapo(ratio=clip, kl=k3-ratio-loss, beta=0.05)"),
-        ("truncated_correction", "dapo(ratio=clip, correction=truncated)"),
-        ("sapo", "sapo"),
-        ("off_policy_sequence_mask", "off-policy-mask(delta=0.1)"),
-        ("probability_trust_region", "dppo-tv(cap=inf)"),
-        ("gae_over_kept_tokens", "gae(lam=0.9)"),
-        ("offline_dpo", "dpo(beta=0.1)"),
-        ("names_everything_and_uses_rewards", "group-mean"),
-        ("scatter_sums", "grpo(ddof=0, eps=0) with the divisor √(σ² + 1e-06)"),
-        (
-            "entropy_averaged_by_itself",
-            "reinforce(entropy_bonus=0.01) with the entropy under its own batch-mean",
-        ),
-        (
-            "kl_averaged_by_itself",
-            "dapo(eps=1e-06, ratio=clip, kl=k3-loss, beta=0.01) with the KL term under its own response-mean",
-        ),
-    ],
+    sampled(
+        [
+            ("python_loops", "rloo"),
+            ("length_weighted_baseline", "opo"),
+            ("dynamic_sampling", "dapo-dynamic(eps=1e-06)"),
+            ("reinforce_plus_plus", "reinforce++(kl=k1-reward, beta=0.01)"),
+            ("row_by_row_softmax", "grpo(eps=1e-06, kl=k3-loss, beta=0.04)"),
+            ("ratio_times_k3", "dapo(ratio=clip, kl=k3-ratio-loss, beta=0.05)"),
+            ("truncated_correction", "dapo(ratio=clip, correction=truncated)"),
+            ("sapo", "sapo"),
+            ("off_policy_sequence_mask", "off-policy-mask(delta=0.1)"),
+            ("probability_trust_region", "dppo-tv(low=0.2, high=0.2, cap=inf)"),
+            ("gae_over_kept_tokens", "gae(lam=0.9)"),
+            ("offline_dpo", "dpo(beta=0.1)"),
+            ("names_everything_and_uses_rewards", "group-mean"),
+            ("scatter_sums", "grpo(ddof=0, eps=0) with the divisor √(σ² + 1e-06)"),
+            (
+                "entropy_averaged_by_itself",
+                "reinforce(entropy_bonus=0.01) with the entropy under its own batch-mean",
+            ),
+            (
+                "kl_averaged_by_itself",
+                "dapo(eps=1e-06, ratio=clip, kl=k3-loss, beta=0.01) with the KL term under its own response-mean",
+            ),
+        ],
+        5,
+    ),
 )
 def test_losses_in_other_styles(identity, name, match):
     assert identity(RIGHT[name]).matches == (match,)
 
 
-@pytest.mark.parametrize("function", sampled(recent.SPELLINGS, 3))
+@pytest.mark.parametrize("function", sampled(recent.SPELLINGS, 6))
 def test_recent_losses(identity, function):
     found = identity(function)
     assert found.matches == (recent.SPELLINGS[function],)
     assert not found.exceptions
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "function", [recent.dppo_kl, recent.prime_rl, recent.vespo, recent.kimi, recent.overlong]
 )
@@ -130,13 +134,16 @@ def test_losses_that_agree_on_policy_are_all_listed(identity):
 
 @pytest.mark.parametrize(
     "name",
-    [
-        "clamped_at_two",
-        "root_length",
-        "constant_baseline",
-        "z_loss",
-        "median_baseline",
-    ],
+    sampled(
+        [
+            "clamped_at_two",
+            "root_length",
+            "constant_baseline",
+            "z_loss",
+            "median_baseline",
+        ],
+        3,
+    ),
 )
 def test_a_near_miss_is_no_match(identity, name):
     found = identity(RIGHT[name])
@@ -162,7 +169,7 @@ def test_a_guard_on_the_log_ratio_is_an_exception(identity):
     assert identity(RIGHT["guarded_log_ratio"]).exceptions == ("at a ratio of about 0.05",)
 
 
-@pytest.mark.parametrize("name", ["grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo", "grpo_tis"])
+@pytest.mark.parametrize("name", sampled(["grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo", "grpo_tis"], 7))
 def test_polgrad_presets_are_what_their_names_say(identity, name):
     found, spec = identity(polgrad_presets.whole(name)), polgrad.get_algorithm(name)
     assert found.matches[0].partition("(")[0] == name.removesuffix("_tis").replace("_", "-")

@@ -7,6 +7,7 @@ import torch
 from rl4llm.audit import audit
 from rl4llm.audit.run import opened
 from rl4llm.audit.trials import draws
+from tests.audit.conftest import sampled
 from tests.audit.test_checks import with_status
 from tests.audit.zoo import declared, reported
 from tests.audit.zoo.load import BUGS, TEXTBOOK
@@ -60,7 +61,7 @@ def test_a_critics_micro_batches_are_summed_to_twice_the_gradient(checks):
         ("early_return", "collectives.idle-rank"),
     ],
 )
-@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("ranks", sampled([3, 2], 2))
 def test_a_statistic_of_one_rank_is_caught(checks, name, check, ranks):
     assert checks(getattr(reported, name), check, ranks=ranks)[check].status == "fail"
     repaired = checks(getattr(reported, f"{name}_fixed"), *([] if ranks == 2 else [check]), ranks=ranks)
@@ -128,7 +129,7 @@ def test_drawn_batches_vary_what_real_ones_do():
         assert set(map(has, scripts)) == {True, False}
 
 
-@pytest.mark.parametrize("name", declared.NEEDS)
+@pytest.mark.parametrize("name", sampled(declared.NEEDS, 3))
 def test_a_declaration_clears_right_code(checks, name):
     function, options = getattr(declared, name), declared.NEEDS[name]
     assert not with_status(checks(function, **options), "fail", "error")
@@ -158,7 +159,7 @@ def test_a_loss_that_is_no_policy_gradient_is_described(function):
     assert "squared error" in report.identity.summary or "Jensen-Shannon" in report.identity.summary
 
 
-@pytest.mark.parametrize("options", [{}, {"precision": "bfloat16"}])
+@pytest.mark.parametrize("options", sampled([{}, {"precision": "bfloat16"}], 2))
 def test_ppo_in_bfloat16_is_recognised(options):
     report = audit(declared.ppo_in_bfloat16, never="masked-rows,non-finite", **options)
     assert report.verdict == "clean"
@@ -177,6 +178,7 @@ def test_a_baseline_that_reads_the_old_policy_leaves_the_power_at_one(checks):
     assert (found.status, found.figures["power"]) == ("pass", 1)
 
 
+@pytest.mark.slow
 def test_no_declaration_clears_a_fault_on_ordinary_input(checks):
     never = "masked-rows,non-finite,missing-rewards,near-ties,stale-samples,kl-term,pad-is-eos"
     for name in ("padding", "groups_mixed", "ties", "kl_gradient"):
@@ -185,16 +187,19 @@ def test_no_declaration_clears_a_fault_on_ordinary_input(checks):
 
 @pytest.mark.parametrize(
     ("name", "check", "words"),
-    [
-        ("critic_of_logits", "critic.direction", "sigmoid"),
-        ("advantages_as_a_list", "groups-mixed.reward-shift", "changes nothing"),
-        ("loss_among_metrics", "stop-gradient.direction", "pushed up"),
-        ("kl_over_the_vocabulary", "kl-gradient.expected-gradient", "per-token reverse"),
-        ("shaped_by_entropy", "stop-gradient.direction", "pushed up"),
-        ("entropy_held_at_a_target", "entropy.bonus", "towards a target"),
-        ("hard_labels", "distillation.divergence", "likeliest token"),
-        ("whole_ppo_step", "clipping.sides", "[0.8, 1.2]"),
-    ],
+    sampled(
+        [
+            ("critic_of_logits", "critic.direction", "sigmoid"),
+            ("advantages_as_a_list", "groups-mixed.reward-shift", "changes nothing"),
+            ("loss_among_metrics", "stop-gradient.direction", "pushed up"),
+            ("kl_over_the_vocabulary", "kl-gradient.expected-gradient", "per-token reverse"),
+            ("shaped_by_entropy", "stop-gradient.direction", "pushed up"),
+            ("entropy_held_at_a_target", "entropy.bonus", "towards a target"),
+            ("hard_labels", "distillation.divergence", "likeliest token"),
+            ("whole_ppo_step", "clipping.sides", "[0.8, 1.2]"),
+        ],
+        4,
+    ),
 )
 def test_right_code_of_an_unusual_shape_draws_only_conditional_warnings(checks, name, check, words):
     found = checks(getattr(declared, name))

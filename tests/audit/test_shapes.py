@@ -92,6 +92,12 @@ def with_labels(logits, labels, old_logprobs, advantages, clip=0.2):
     return plain(logprobs, old_logprobs[:, 1:], advantages, labels[:, 1:] != -100, clip)
 
 
+def with_a_prompt_in_the_mask(logits, input_ids, old_log_probs, advantages, loss_mask, clip=0.2):
+    return plain(
+        scores_of(logits[:, :-1], input_ids[:, 1:]), old_log_probs, advantages, loss_mask[:, 1:], clip
+    )
+
+
 def runs_backward(logprobs, old_logprobs, advantages, mask, clip=0.2):
     (loss := plain(logprobs, old_logprobs, advantages, mask, clip)).backward()
     return {"loss": loss.item()}
@@ -115,6 +121,7 @@ def update(policy, optimizer, batch, clip=0.2):
 SHAPES = [
     *(Module, Module(), Module().forward, Trainer, Trainer.compute_loss, partial(plain, clip=0.3)),
     *(in_dataclasses, in_tuples, in_an_object, with_a_padding_mask, with_labels, runs_backward, update),
+    with_a_prompt_in_the_mask,
 ]
 
 
@@ -132,7 +139,9 @@ def test_every_shape_has_the_plain_functions_gradient(code):
 
 @pytest.mark.parametrize("code", [Module, in_dataclasses, runs_backward])
 def test_compare_takes_the_same_shapes(code):
-    ours, theirs = (rl4llm.compare(x, length=2, group_size=2).rows[-1] for x in (plain, code))
+    ours, theirs = (
+        rl4llm.compare(x, vocab=2, targets=[0], length=2, group_size=2).rows[-1] for x in (plain, code)
+    )
     assert (theirs.scale, theirs.variance) == pytest.approx((ours.scale, ours.variance))
 
 

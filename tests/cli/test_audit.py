@@ -185,6 +185,7 @@ print([run(command) for command in (*audits, ["compare", "rloo"])])
     assert result.stderr.count("pip install torch") == 2
 
 
+@pytest.mark.slow
 def test_a_fresh_process_writes_only_into_out(tmp_path):
     home = tmp_path / "home"
     home.mkdir()

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rl4llm.audit import sentences
 from rl4llm.audit.consequences import Consequences
@@ -16,6 +16,9 @@ from rl4llm.errors import unknown
 from rl4llm.losses.target import Description
 from rl4llm.report.document import Document
 from rl4llm.report.result import Result
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _COLUMNS = ("id", "kind", "status", "summary", "size", "cause", "unless", "assumption", "occurs", "reason")
 
@@ -84,12 +87,18 @@ class AuditReport(_Audited):
         return "warn" if self.counts["warn"] else "clean"
 
     def document(self, verbose: bool = False) -> Document:
-        """The report as sentences, tables and a figure.
+        """The report as sentences and tables.
 
         Args:
             verbose: also show what a page folds away: every check, and each warning's batch.
         """
         return Document(f"Audit of {self.target.name}", list(sentences.report(self.to_dict(), verbose)))
+
+    def figure(self) -> Figure:
+        """A new matplotlib figure of the checks by kind, beside the first finding's token weights."""
+        from rl4llm.audit.figure import audit_figure  # Matplotlib is slow to import.
+
+        return audit_figure(self.to_dict())
 
     def records(self) -> Iterable[Mapping[str, Any]]:
         return ({name: getattr(check, name) for name in _COLUMNS} for check in self.checks)

@@ -13,7 +13,6 @@ from rl4llm.audit.declared import word_of
 from rl4llm.report.document import (
     Block,
     Bullets,
-    Chart,
     Details,
     Heading,
     Paragraph,
@@ -68,19 +67,12 @@ def report(data: Data, verbose: bool) -> Iterator[Block]:
     if keys := [key for key in target["keys"] if key["use"] == "not covered"]:
         yield from _section("Configuration", keys_table(keys))
     yield from _section("Not covered", Bullets(target["limits"])) if target["limits"] else ()
-    yield Chart(lambda: _figure(data), "The checks by kind and status, and the first finding's token weights")
     folded = list(_details(data, assumed, verbose))
     yield from unfolded(folded) if verbose else folded
 
 
 def _section(title: str, *blocks: Block) -> tuple[Block, ...]:
     return Heading(title), *blocks
-
-
-def _figure(data: Data) -> Any:
-    from rl4llm.audit.figure import audit_figure  # Matplotlib is slow to import.
-
-    return audit_figure(data)
 
 
 def _assumption(assumption: str, assumed: Sequence[Data]) -> str:
@@ -126,7 +118,7 @@ def every_loss(rows: Sequence[Data], verbose: bool) -> Iterator[Block]:
         if verbose:
             yield from _section(row["label"], checks_table(row["checks"]))
         else:
-            yield Details(row["label"], [x for x in report(row, verbose=True) if not isinstance(x, Chart)])
+            yield Details(row["label"], list(report(row, verbose=True)))
 
 
 def text(value: Any) -> str:

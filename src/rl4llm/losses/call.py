@@ -25,7 +25,6 @@ from rl4llm.losses.binding import (
     filled,
     wrapper,
 )
-from rl4llm.losses.conventions import working_call  # noqa: F401
 from rl4llm.losses.inputs import Conventions, Frame, Totals
 from rl4llm.losses.precision import Lifted
 from rl4llm.losses.script import Floats, Outcome, Script
@@ -68,7 +67,7 @@ class Call:
         call._check(name)
         updates = "backward" in binding.body.words or call.has_model or call.names("optimizer")
         try:
-            return call.having(backward=updates).with_settings()
+            return call.having(backward=updates, maskless=not call.names("mask", "token_ids")).with_settings()
         except UsageError as error:
             raise UsageError(f"{name} {error}") from error.__cause__
 

@@ -5,18 +5,16 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from rl4llm.losses.call import Call
 from rl4llm.losses.inputs import Conventions
 from rl4llm.losses.script import ROLES, Bools, Floats, Script
 from rl4llm.usercode.calling import FAILURES
 
-if TYPE_CHECKING:
-    from rl4llm.losses.call import Call
-
-SHIFTS = ("none", "all", "logits")
+SHIFTS = ("none", "all", "logits", "masks")
 
 
 def working_call(call: Call, script: Script, shifts: Sequence[Any] = SHIFTS) -> Call:
@@ -63,10 +61,12 @@ def _candidates(call: Call, shifts: Sequence[Any]) -> Iterator[Conventions]:
         return (False, True) if open_question else (False,)
 
     own, packed = call.conventions, call.names("cu_seqlens")
-    shapes = ("rows", "tokens") if packed else ("rows", "column", "tokens")
+    shapes = ("rows", "tokens") if packed or own.maskless else ("rows", "column", "tokens")
     keyed = call.names("group_ids") and call.parameters["group_ids"].name in ("index", "uid", "uids")
     choices: dict[str, Sequence[Any]] = {
-        "shift": [x for x in shifts if not (packed and x == "logits")] if call.names("logits") else ["none"],
+        "shift": [x for x in shifts if not (packed and x in SHIFTS[2:])]
+        if call.names("logits")
+        else ["none"],
         "float32": (True,) if own.float32 else (False, True),
         "packing": ("flat", "row") if packed else ("none",),
         "whole_teacher": either(call.names("teacher_logprobs") and call.names("logits")),

@@ -59,9 +59,9 @@ class Conventions:
     mask: Literal["float", "bool", "long"] = "float"
     total_as_int: bool = False
     rewards_per_token: bool = False
-    shift: Literal["none", "all", "logits"] = "none"
+    shift: Literal["none", "all", "logits", "masks"] = "none"
     """Whether logits at t score token t+1, with a prompt token put before all per-token inputs,
-    or before `logits` and `token_ids` alone."""
+    before the token ids alone, or before those and the masks."""
     accumulate: Literal["sum", "mean"] = "mean"
     seed: int = 0
     advantages: Literal["rows", "column", "tokens"] = "rows"
@@ -70,6 +70,8 @@ class Conventions:
     """Code that keys a dict by them needs an array: each entry of a tensor is a key of its own."""
     inverted: bool = False
     """Its `padding_mask` is 1 on the padding."""
+    maskless: bool = False
+    """It takes no mask and no token ids, so per-token advantages must be 0 wherever a token is masked."""
     backward: bool = False
     """It calls `backward` itself."""
     wrapped: bool = False
@@ -180,6 +182,8 @@ class Frame:
 
     def _array(self, name: str) -> Any:
         script, conventions = self.script, self.conventions
+        if conventions.maskless and name.endswith("advantages"):
+            script = script.but(junk={})
         if name == "rewards" and conventions.rewards_per_token:
             return script.token_rewards()
         if name == "advantages" and conventions.advantages == "tokens":
@@ -215,8 +219,9 @@ class Frame:
             return np.pad(array, ((0, 0), (1, 0)), constant_values=prompt)
         if name in ("labels", "attention_mask"):
             return np.pad(array, ((0, 0), (1, 0)), constant_values=IGNORED if name == "labels" else True)
+        prompted = shift == "all" or (shift == "masks" and name.endswith("mask"))
         before = -1.0 if name.endswith("logprobs") else 0
-        return np.pad(array, ((0, 0), (1, 0)), constant_values=before) if shift == "all" else array
+        return np.pad(array, ((0, 0), (1, 0)), constant_values=before) if prompted else array
 
     def _rolled(self, array: Any, steps: Any) -> Any:
         columns = (np.arange(self.script.width) + steps[:, None]) % self.script.width

@@ -116,8 +116,9 @@ class Traits:
     """It has a clip range, so a ratio that is never clipped is a fault."""
     ignores_rewards: bool = False
     """It takes rewards, yet what it learns from is the policy itself."""
-    mean_over_packs: bool = False
-    """Its code averages over the rows of its input, of which a pack is one."""
+    over_packs: Literal["", "mean of rows", "unread"] = ""
+    """What suggests that it takes a pack for one response: its code averages over rows, of which a pack is
+    one, or never reads the boundaries."""
     loop: Loop | None = None
     no_estimator: str | None = None
     """Why it is no estimator of the catalogue, whatever single batches show."""

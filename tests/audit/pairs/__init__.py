@@ -1,4 +1,4 @@
-"""Right losses, each with a bug that is one edit to its source.
+"""Right losses, each with a bug.
 
 `python -m tests.audit.pairs first` audits a set with default settings and counts the verdicts.
 """
@@ -13,26 +13,22 @@ PAIRS = defaultdict(dict)
 
 @dataclass(frozen=True)
 class Pair:
-    right: object
-    old: str
-    new: str
-    ordinary: bool
-
-    @property
-    def wrong(self):
-        source = inspect.getsource(self.right)
-        start = min(source.find(word) % len(source) for word in ("\ndef ", "\nclass "))
-        assert source[start:].count(self.old) == 1, f"{self.right.__name__} must hold {self.old!r} once"
-        names = dict(vars(sys.modules[self.right.__module__]))
-        exec(source[start:].replace(self.old, self.new), names)
-        return names[self.right.__name__]
-
-
-def bug(old, new, ordinary=True):
     """`ordinary` is false for a bug that needs an input which only some training has."""
 
+    right: object
+    wrong: object
+    ordinary: bool = True
+
+
+def bug(old, new):
+    """Marks a right loss whose bug is one edit to its source."""
+
     def mark(right):
-        PAIRS[right.__module__.rpartition(".")[2]][right.__name__] = Pair(right, old, new, ordinary)
+        source = inspect.getsource(right)
+        source = source[min(source.find(word) % len(source) for word in ("\ndef ", "\nclass ")) :]
+        assert source.count(old) == 1, f"{right.__name__} must hold {old!r} once"
+        exec(source.replace(old, new), names := dict(vars(sys.modules[right.__module__])))
+        PAIRS["first"][right.__name__] = Pair(right, names[right.__name__])
         return right
 
     return mark

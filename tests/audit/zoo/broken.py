@@ -88,23 +88,23 @@ def where_after_exp(logprobs, old_logprobs, mask, advantages):
     return torch.where(mask > 0, _ppo((logprobs - old_logprobs).exp(), advantages), 0.0).sum()
 
 
-@caught_by("wrong-tokens.sampled-tokens")
+@caught_by("wrong-tokens.sampled-tokens", "warn")
 def mask_before_eos(logits, token_ids, temperature, advantages):
     mask = (token_ids == logits.shape[-1] - 1).cumsum(1) == 0
     return _pg(_pick((logits / temperature).log_softmax(-1), token_ids), mask, advantages)
 
 
-@caught_by("wrong-tokens.sampled-tokens")
+@caught_by("wrong-tokens.sampled-tokens", "warn")
 def built_in_eos_dropped(logprobs, token_ids, advantages):
     return _pg(logprobs, (token_ids == 2).cumsum(1) == 0, advantages)
 
 
-@caught_by("wrong-tokens.sampled-tokens")
+@caught_by("wrong-tokens.pad-is-eos")
 def shared_default_ids(logprobs, token_ids, advantages, pad_token_id=50256, eos_token_id=50256):
     return _pg(logprobs, token_ids != pad_token_id, advantages)
 
 
-@caught_by("wrong-tokens.sampled-tokens")
+@caught_by("wrong-tokens.sampled-tokens", "warn")
 def mask_shifted(logprobs, mask, advantages):
     return _pg(logprobs[:, :-1], mask[:, 1:], advantages)
 

@@ -198,31 +198,31 @@ def empty_rows_under_batch_deviation(logprobs, mask, rewards, group_size):
     return -(adv * logprobs * mask).sum() / mask.sum(1).clamp(min=1).sum()
 
 
-@caught_by("wrong-tokens.sampled-tokens", settings={"pad_id": 0, "eos_id": 0})
+@caught_by("wrong-tokens.pad-is-eos", settings={"pad_id": 0, "eos_id": 0})
 def pad_set(logits, token_ids, advantages, pad_id=None, eos_id=None):
     return -masked_mean(advantages[:, None] * scores_of(logits, token_ids), token_ids != pad_id)
 
 
-@caught_by("wrong-tokens.sampled-tokens")
+@caught_by("wrong-tokens.pad-is-eos")
 def pad_is_last_id(logits, token_ids, advantages):
     return -masked_mean(advantages[:, None] * scores_of(logits, token_ids), token_ids != logits.shape[-1] - 1)
 
 
-@caught_by("wrong-tokens.sampled-tokens")
+@caught_by("wrong-tokens.sampled-tokens", "warn")
 def eos_dropped_only_in_policy_term(logprobs, ref_logprobs, mask, advantages):
     return -masked_mean(advantages[:, None] * logprobs, mask * F.pad(mask, (-1, 1))) + 0.04 * masked_mean(
         k3(logprobs, ref_logprobs), mask
     )
 
 
-@caught_by("wrong-tokens.sampled-tokens")
+@caught_by("wrong-tokens.sampled-tokens", "warn")
 def eos_dropped_from_sequence_ratio(logprobs, old_logprobs, mask, advantages):
     m = mask.clone()
     m[torch.arange(len(m)), (mask.sum(1).long() - 1).clamp(min=0)] = 0
     return clipped(masked_mean(logprobs - old_logprobs, m, 1).exp(), advantages).mean()
 
 
-@caught_by("wrong-tokens.sampled-tokens")
+@caught_by("wrong-tokens.sampled-tokens", "warn")
 def eos_dropped_with_kl_reward(logprobs, ref_logprobs, mask, rewards, group_size):
     m = mask * F.pad(mask, (-1, 1))
     return -masked_mean(
@@ -230,7 +230,7 @@ def eos_dropped_with_kl_reward(logprobs, ref_logprobs, mask, rewards, group_size
     )
 
 
-@caught_by("wrong-tokens.sampled-tokens")
+@caught_by("wrong-tokens.sampled-tokens", "warn")
 def last_token_dropped(logprobs, old_logprobs, ref_logprobs, mask, rewards, group_size):
     mask = mask * F.pad(mask, (-1, 1))
     return masked_mean(
@@ -250,13 +250,13 @@ def only_the_last_token(logprobs, mask, advantages):
     return -(advantages * logprobs.gather(1, (mask.sum(1, True).long() - 1).clamp(min=0))[:, 0]).mean()
 
 
-@caught_by("wrong-tokens.sampled-tokens")
+@caught_by("wrong-tokens.pad-is-eos")
 def ignore_index_is_eos(logits, token_ids, temperature, mask, advantages, pad_token_id=3, eos_token_id=3):
     nll = F.cross_entropy((logits / temperature).mT, token_ids, ignore_index=pad_token_id, reduction="none")
     return masked_mean(nll * advantages[:, None], mask)
 
 
-@caught_by("wrong-tokens.sampled-tokens")
+@caught_by("wrong-tokens.pad-is-eos")
 def last_column_taken_for_pad(logprobs, token_ids, mask, advantages):
     return -masked_mean(advantages[:, None] * logprobs, mask * (token_ids != token_ids[:, -1:]))
 

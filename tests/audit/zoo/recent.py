@@ -121,8 +121,8 @@ def overlong_further_out(logprobs, old_logprobs, mask, rewards, group_size):
 
 
 SPELLINGS = {
-    dppo_tv: "dppo-tv(low=0.1, high=0.15, cap=5)",
-    dppo_kl: "dppo-kl(low=0.05, high=0.05)",
+    dppo_tv: "dppo-tv(low=0.1, cap=5)",
+    dppo_kl: "dppo-kl(cap=3)",
     prime_rl: "prime-rl",
     off_policy_mask: "off-policy-mask",
     off_policy_mask_corrected: "off-policy-mask(delta=0.1, rule=clip(high=0.28), correction=truncated)",

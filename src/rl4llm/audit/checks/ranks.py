@@ -185,7 +185,7 @@ def boundaries(subject: Subject) -> Check:
 
 def _as_one_response(subject: Subject) -> Check | None:
     """On one pack this has a token mean's gradient, so only the code shows that it was meant as no such."""
-    if not subject.traits.mean_over_packs or subject.traits.kind == "advantage":
+    if not subject.traits.over_packs or subject.traits.kind == "advantage":
         return None
     script = subject.batch(1, 2, lengths=((1, 3),), rewards=((1.0, -1.0),), probability=0.3)
     even = subject.batch(1, 2, lengths=((2,),), rewards=((1.0, -1.0),), probability=0.3)
@@ -194,6 +194,16 @@ def _as_one_response(subject: Subject) -> Check | None:
         return None
     weights = subject.signal(script)
     expected = weights * script.lengths.mean() / script.lengths[:, None]
+    shown = example("responses of 1 and 3 tokens in one pack", script, weights, expected)
+    if subject.traits.over_packs == "unread":
+        if "micro-batches" in subject.traits.occurs:
+            return None  # it divides by the whole batch's count, which needs no boundaries
+        cause = (
+            "That is a token mean or sum. If a mean over responses is meant, split the pack at `cu_seqlens`."
+        )
+        return Check(
+            "warn", "it never reads `cu_seqlens`, so a pack is one response to it", cause, None, shown
+        )
     return Check(
         "fail",
         "a pack is taken for one response: it takes a mean over responses, yet tokens of responses of 1 "
@@ -201,7 +211,7 @@ def _as_one_response(subject: Subject) -> Check | None:
         "It reduces along the row and then averages the rows, and a pack is one row. Split it at "
         "`cu_seqlens` first. If a token mean is meant, sum over everything at once.",
         gap(weights, expected),
-        example("responses of 1 and 3 tokens in one pack", script, weights, expected),
+        shown,
     )
 
 

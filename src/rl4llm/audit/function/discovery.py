@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from rl4llm.audit.findings import gap
-from rl4llm.audit.function.options import own_parameters
+from rl4llm.audit.function.options import is_read, own_parameters
 from rl4llm.audit.function.watching import Operations
 from rl4llm.audit.subject import TOLERANCE, Crash, Subject
 from rl4llm.audit.trials import batches
@@ -132,10 +132,10 @@ def _operations(subject: Subject, call: Call) -> Found:
     with Operations() as seen:
         subject.run(subject.batch(3))
     named = any(re.search("clip|eps.*(low|high)", name) and x for name, x in own_parameters(call).items())
-    return {
-        "expects_clip": seen.clips or named,
-        "mean_over_packs": seen.mean_of_one and call.names("cu_seqlens"),
-    }
+    found: Found = {"expects_clip": seen.clips or named}
+    if call.names("cu_seqlens") and (seen.mean_of_one or not is_read(call, "cu_seqlens")):
+        found["over_packs"] = "mean of rows" if seen.mean_of_one else "unread"
+    return found
 
 
 def _inputs_shown(subject: Subject, call: Call) -> Found:

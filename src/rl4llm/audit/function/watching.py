@@ -52,7 +52,8 @@ class Operations(TorchFunctionMode):
         if result.numel() != 1:
             return result
         earlier = [divided for each, divided in self._per_row if any(each is x for x in args)]
-        if earlier and (name == "mean" or (name == "sum" and any(earlier))):
+        lone = isinstance(args[0], torch.Tensor) and args[0].ndim > 0 and args[0].numel() == 1
+        if (name == "mean" and (earlier or lone)) or (name == "sum" and any(earlier)):
             self.mean_of_one = True
         elif earlier:
             self._per_row.append((result, any(earlier) or "div" in name))

@@ -1,1 +1,0 @@
-from rl4llm.audit.trials import batches  # noqa: F401

@@ -1,1 +1,0 @@
-from rl4llm.audit.report import AuditRow  # noqa: F401
