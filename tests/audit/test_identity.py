@@ -93,7 +93,8 @@ def test_names_and_options_do_not_count(identity):
             ),
             (
                 "kl_averaged_by_itself",
-                "dapo(eps=1e-06, ratio=clip, kl=k3-loss, beta=0.01) with the KL term under its own response-mean",
+                "dapo(eps=1e-06, ratio=clip, kl=k3-loss, beta=0.01) "
+                "with the KL term under its own response-mean",
             ),
         ],
         5,

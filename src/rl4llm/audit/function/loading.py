@@ -26,7 +26,7 @@ from rl4llm.losses.script import Layout
 from rl4llm.losses.target import Description, Feature, Traits
 from rl4llm.usercode.calling import FAILURES
 from rl4llm.usercode.chance import Dice
-from rl4llm.usercode.state import untouched
+from rl4llm.usercode.state import Snapshot
 from rl4llm.usercode.stubs import stub_hint
 
 _VOCAB = 12
@@ -82,11 +82,11 @@ def function_target(
         lifted=traits.half,
         distributed=declared.ranks is not None,
     )
-    with untouched(call.function):
-        target = _first_that_runs(target, declared.logits)
+    start = Snapshot(call.function)
+    target = _first_that_runs(target, declared.logits)
     target = target.having(float32=target.call.conventions.float32)
     try:
-        target = _with_habits(target)
+        target = _with_habits(target, start)
         target = target.having(**built_in_temperature(Subject(target)))
         if call.names("values") and not call.names("logprobs", "logits") and _returns_a_loss(target):
             target = target.as_critic()
@@ -196,21 +196,25 @@ def _first_that_runs(target: FunctionTarget, logits: str | None) -> FunctionTarg
     raise _cannot_run(target, crashes[0])
 
 
-def _with_habits(target: FunctionTarget) -> FunctionTarget:
-    """Whether it keeps state and whether it draws random numbers, with what that means for the report."""
-    function, subject = target.call.function, Subject(target)
+def _with_habits(target: FunctionTarget, start: Snapshot) -> FunctionTarget:
+    """Whether it draws random numbers, and whether it keeps state that reaches its gradient.
+
+    Other state, such as a list of logged values, is left to grow. `start` is from before its first call.
+    """
+    subject = Subject(target)
     script = subject.batch(3, rewards=((1.0, 0.0, 0.3), (0.2, 0.9)))
     script = batches.shifted(script, ref=batches.noise(script, 0.5, 1), old=batches.noise(script, 0.2, 2))
-    with untouched(function) as start:
-        torch.default_generator.manual_seed(0)  # as each run leaves it, if it draws nothing
-        dice = Dice(function)
-        first, second = (np.nan_to_num(subject.weights(script)) for _ in range(2))
-        remembered = start.remembered
-        draws = dice.rolled or any(map(DRAWS.fullmatch, target.call.binding.body.words))
-    target = target.with_habits(stateful=remembered is not None, draws=draws)
-    if remembered is not None and gap(second, first) > 1e-9:
+    torch.default_generator.manual_seed(0)  # as each run leaves it, if it draws nothing
+    dice = Dice(target.call.function)
+    between = batches.with_rewards(script, 3 * script.rewards + 1)
+    first, _, second = (np.nan_to_num(subject.weights(each)) for each in (script, between, script))
+    draws = dice.rolled or any(map(DRAWS.fullmatch, target.call.binding.body.words))
+    target = target.with_habits(draws=draws)
+    if gap(second, first) > 1e-9 and (remembered := start.remembered) is not None:
+        start.restore()
         target = target.having(no_estimator=f"it keeps state between calls, in {remembered}")
         target = target.with_limit(f"It keeps state, in {remembered}. Every batch was run as its first call.")
+        target = target.with_habits(stateful=True)
     again = (np.nan_to_num(Subject(target).weights(script)) for _ in range(2))
     if not draws and gap(*again) > 1e-9:
         raise UsageError(

@@ -34,7 +34,7 @@ class Habits:
     cuts: tuple[str, ...] = ()
     """The options that say how it cuts a batch into micro-batches."""
     stateful: bool = False
-    """Its calls leave state behind, which is undone after each."""
+    """Its calls leave state that reaches the gradient, which is undone after each."""
     draws: bool = False
     """It may draw random numbers."""
     steady: bool = False
