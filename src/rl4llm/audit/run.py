@@ -98,7 +98,12 @@ def audit(
     Returns:
         The verdict, every check's result, the estimator that it is, and that estimator's bias and noise.
     """
-    declarations = {"expect": expect, "ranks": ranks, "never": never, "single_turn": single_turn}
+    declarations: dict[str, Any] = {
+        "expect": expect,
+        "ranks": ranks,
+        "never": never,
+        "single_turn": single_turn,
+    }
     declarations |= {"accumulate": accumulate, "reduce": reduce, "logits": logits, "padding": padding}
     declarations |= {"pad_id": pad_id, "eos_id": eos_id, "precision": precision}
     declarations |= {"accept": accept, "strict": strict, "has": has}

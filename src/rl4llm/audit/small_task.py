@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from contextlib import nullcontext
 from dataclasses import fields, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from rl4llm.errors import Rl4llmError
 from rl4llm.estimators.advantages.group import Centred
 from rl4llm.estimators.batch import Batch
 from rl4llm.losses.estimator import Ascent, Loss, Span
-from rl4llm.losses.target import Feature
+from rl4llm.losses.target import Feature, Target
 from rl4llm.losses.target_code import TargetCode
 from rl4llm.tasks.multi_turn import History, multi_turn_task
 
@@ -83,7 +83,10 @@ def measured(subject: Subject) -> tuple[Comparison, str]:
     count = _RESPONSES**size if in_order else math.comb(size + _RESPONSES - 1, size)
     if count > _MOST_CALLS:
         raise Skip(f"groups of {size} are too many to list")
-    opened = partial(nullcontext, subject.target)
+
+    def opened() -> nullcontext[Target]:
+        return nullcontext(subject.target)
+
     given = (
         "" if subject.has(Feature.REWARDS) else ", with each reward less its group's mean as the advantage"
     )

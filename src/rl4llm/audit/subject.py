@@ -32,7 +32,7 @@ KINDS = {
     "critic": "a critic's loss",
     "distillation": "a distillation loss",
 }
-_LENGTHS = ((2, 5, 3, 4), (6, 2, 4, 7), (3, 3, 8, 2), (9, 4, 2, 5))
+LENGTHS = ((2, 5, 3, 4), (6, 2, 4, 7), (3, 3, 8, 2), (9, 4, 2, 5))
 
 
 class Crash(Exception):
@@ -130,7 +130,7 @@ class Subject:
         groups: int = 2,
         size: int = 4,
         *,
-        lengths: Sequence[Sequence[int]] = _LENGTHS,
+        lengths: Sequence[Sequence[int]] = LENGTHS,
         rewards: Sequence[Sequence[float]] = ((1.0, 0.0),),
         seed: int = 0,
         width: int | None = None,

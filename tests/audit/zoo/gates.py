@@ -131,6 +131,12 @@ def update_with_a_remainder(logprobs, mask, advantages, repaired=False):
         (each.sum() / len(mask) if repaired else each.mean() / len(pieces)).backward(retain_graph=True)
 
 
+@caught_by("batch-split.remainder", "warn")
+def update_of_summed_means(logprobs, mask, advantages, repaired=False):
+    for each in (-advantages * masked_mean(logprobs, mask, 1)).split(2):
+        (each.sum() if repaired else each.mean()).backward(retain_graph=True)
+
+
 @caught_by("batch-split.cleared", "warn")
 def update_never_cleared(model, optimizer, token_ids, mask, advantages, repaired=False):
     masked_mean(_token_losses(model, token_ids, advantages), mask[:, 1:]).backward()

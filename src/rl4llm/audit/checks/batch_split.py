@@ -196,12 +196,21 @@ def remainder(subject: Subject) -> Check:
     expected = weights[np.arange(rows) % 2]
     if not (size := gap(weights, expected)) > TOLERANCE:
         return Check("pass", "a last, smaller micro-batch counts for its share")
+    shown = example(f"{rows} responses of one length", script, weights, expected)
+    few, many = (subject.signal(subject.batch(n, lengths=((3,),), probability=0.3))[0, 0] for n in (2, 4))
+    told = any("accum" in name for name in subject.target.description.settings)
+    if np.isclose(few, many, rtol=TOLERANCE, atol=0) and weights[-1].any() and not told:
+        summary = (
+            "each micro-batch takes a mean and they are added up, so the gradient grows with their number"
+        )
+        cause = "The loss is not divided by the number of micro-batches, unless a constant stands for that."
+        return Check("warn", summary, cause, size, shown)
     return Check(
         "assumes",
         f"when the last micro-batch is smaller, like responses get other weights: {changed(size, None)}",
         "Each micro-batch's mean counts equally, or the remainder is dropped. Weight each by its share.",
         size,
-        example(f"{rows} responses of one length", script, weights, expected),
+        shown,
         unless=never("uneven-micro-batches"),
     )
 

@@ -14,7 +14,7 @@ import numpy as np
 from rl4llm.audit.checks.invariance import drawn_order_difference
 from rl4llm.audit.checks.registry import check
 from rl4llm.audit.findings import Check, Skip, example, gap, moved, scale
-from rl4llm.audit.subject import POLICY_GRADIENTS, TOLERANCE, Crash, Subject
+from rl4llm.audit.subject import LENGTHS, POLICY_GRADIENTS, TOLERANCE, Crash, Subject
 from rl4llm.audit.trials import batches
 from rl4llm.losses.script import Floats, Ints, Script
 from rl4llm.losses.target import Feature
@@ -66,13 +66,11 @@ def group_order(subject: Subject) -> Check:
         raise Skip("it is not told its groups")
     rewards = np.resize(_REWARDS, (3, subject.size())).tolist()
     # What unequal lengths do in its own micro-batches is the batch-split checks' to report.
-    splits = subject.traits.loop is not None and subject.traits.loop.splits
-    if splits and subject.traits.loop.partial_steps and subject.coupled:  # type: ignore[union-attr]
+    splits = (loop := subject.traits.loop) is not None and loop.splits
+    if loop is not None and loop.partial_steps and subject.coupled:
         raise Skip("each of its optimiser steps has statistics of its own")
     for chance in (None, 0.3):
-        script = subject.batch(
-            3, rewards=rewards, probability=chance, **{"lengths": ((3,),)} if splits else {}
-        )
+        script = subject.batch(3, lengths=((3,),) if splits else LENGTHS, rewards=rewards, probability=chance)
         before = subject.weights(script)
         if not np.isfinite(before).all() or not before.any():
             raise Skip("it has no finite, non-zero gradient to compare with")

@@ -244,7 +244,7 @@ def _whole(subject: Subject, script: Script) -> tuple[Floats, Floats]:
 
 @remembered
 def _critic_of(subject: Subject) -> Subject | None:
-    return (critic := subject.target.critic()) and Subject(critic)
+    return None if (critic := subject.target.critic()) is None else Subject(critic)
 
 
 def _far_apart(subject: Subject) -> Iterator[Script]:

@@ -123,7 +123,7 @@ def _loop(subject: Subject, call: Call) -> Found:
         gone = (Feature.UNEVEN_GROUPS, Feature.SHORT_GROUP)
         why_not = dict.fromkeys(gone, "it is given batches that fill its micro-batches evenly")
         found |= {"features": traits.features - set(gone), "why_not": {**traits.why_not, **why_not}}
-        found["seconds_per_call"] = 0.01
+        found["seconds_per_call"] = 0.03 if trace.steps > 1 or len(trace.pieces) > rows / 2 else 0.01
         found["group_size"] = traits.group_size or next(filter(even, (4, 8, 6, 12, 16, 10, 32)), None)
     return found
 

@@ -62,8 +62,8 @@ def masks_truncated(subject: Subject) -> bool | None:
         return True
     with suppress(Skip, Crash):
         subject.need(Feature.TOKEN_IDS)
-        trained = _live(subject.signal(cut_short(subject))).any(1)
-        return bool(not trained[0] and trained[1:].any())
+        trained = _live(subject.signal(cut_short(subject)))
+        return bool(not trained[0].any() and trained[1:].any())
     return False if subject.traits.trainer else None
 
 
