@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import polgrad
 import pytest
@@ -5,6 +7,7 @@ import torch
 
 import rl4llm
 from rl4llm.estimators.batch import Batch
+from rl4llm.estimators.ratios.base import NO_RATIO
 from tests.audit.conftest import sampled
 from tests.audit.test_checks import in_float32
 from tests.audit.zoo import composed, polgrad_presets, recent
@@ -117,6 +120,17 @@ def test_recent_losses(identity, function):
 )
 def test_recent_losses_in_float32(identity, function):
     assert identity(in_float32(function)).matches == (recent.SPELLINGS[function],)
+
+
+@pytest.mark.parametrize("name", ["other-prompts", "james-stein", "vl-norm"])
+def test_entries_that_read_other_groups_or_lengths(identity, name):
+    def loss(logprobs, mask, rewards, group_size):
+        shape = (-1, group_size, mask.shape[1])
+        batch = Batch(mask=mask.bool().numpy().reshape(shape), rewards=rewards.numpy().reshape(shape[:2]))
+        weights = replace(rl4llm.estimator(name), ratio=NO_RATIO).weigh(batch).tokens
+        return -(torch.tensor(weights).view_as(mask) * logprobs).sum()
+
+    assert identity(loss).matches == (name,)
 
 
 def test_a_loss_in_bfloat16(identity):

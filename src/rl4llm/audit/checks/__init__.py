@@ -51,7 +51,9 @@ def _found(subject: Subject, entry: Entry) -> Check:
     """With a fixed seed, code that draws at random seems to care for order. So it is tried over draws."""
     subject = subject if entry.as_written else as_designed(subject)
     result = _attempt(subject, entry)
-    if result.status not in FINDINGS or (target := subject.target.over_draws()) is None:
+    unless = result.unless or (entry.about and never(entry.about))
+    idle = result.status == "assumes" and not subject.occurs(word_of(str(unless)))
+    if result.status not in FINDINGS or idle or (target := subject.target.over_draws()) is None:
         return result
     steady = Subject(target, subject.declared)
     steady.reference = subject.reference

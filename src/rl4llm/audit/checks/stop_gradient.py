@@ -11,6 +11,7 @@ from rl4llm.audit.declared import never
 from rl4llm.audit.findings import Check, Skip, example, gap
 from rl4llm.audit.subject import TOLERANCE, Subject
 from rl4llm.audit.trials import batches, ratios
+from rl4llm.audit.untrained import live
 from rl4llm.losses.script import ROLES, Floats, Script
 from rl4llm.losses.target import Feature
 
@@ -97,6 +98,9 @@ def direction(subject: Subject) -> Check:
         # Choosing or weighting tokens by their entropy is a design, and these batches' entropies differ.
         held = scripts[-1].but(extras={"entropies": scripts[0].entropies()})
         size = gap(subject.signal(held), weights[0])
+    if not all(live(each)[scripts[0].mask].all() for each in weights):
+        # Which tokens it picks, as by their entropy, may differ. What a picked one weighs must not.
+        size = min(size, abs(np.abs(weights[-1]).max() / np.abs(weights[0]).max() - 1))
     if size > 10 * TOLERANCE:
         summary = "a token's weight depends on its probability, so the gradient is biased"
         cause = "A probability stands where its log or a ratio should, unless that is the design."

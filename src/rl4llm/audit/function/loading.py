@@ -63,8 +63,8 @@ def function_target(
         call = Call.of(function, name, settings)
     except UnknownNames as error:
         advice = (
-            "Or save this wrapper beside it and audit `wrapped`. Replace each `...` by a value, or by an input "
-            "such as mask or token_advantages that you add to its parameters:"
+            "Or save this wrapper beside it and audit `wrapped`. Replace each `...` by a value, or by an "
+            "input such as mask or token_advantages that you add to its parameters:"
         )
         raise UnknownNames(f"{error}\n{advice}\n\n{error.wrapper}") from None
     shown = {key: repr(value) for key, value in {**own_parameters(call), **settings}.items()}

@@ -70,7 +70,7 @@ class FunctionTarget(Target):
     def over_draws(self) -> Target | None:
         if not self.habits.draws or self.habits.steady:
             return None
-        return self.having(seconds_per_call=0.01).with_habits(steady=True)
+        return self.having(seconds_per_call=0.03).with_habits(steady=True)
 
     def in_pieces(self, count: int, rows: int) -> dict[str, Target]:
         values = {name: rows // count if is_a_size(name) else count for name in self.habits.cuts}

@@ -23,7 +23,7 @@ DRAWS = re.compile(
     r"|choices?|shuffle|permutation|r?sample|default_rng|gumbel_softmax"
 )
 """The names of what draws random numbers, in torch, NumPy and Python."""
-_UNCHANGED, _ENOUGH, _MOST = 12, 32, 128
+_UNCHANGED, _ENOUGH, _MOST = 10, 24, 96
 """Draws: that show there is no noise, with nothing new that show all has been seen, and at the very most."""
 
 
@@ -78,9 +78,9 @@ def _ignoring(result: Any, *_: Any, **__: Any) -> Any:
 
 
 @contextmanager
-def _without_own_seeds(seed: int) -> Iterator[None]:
+def _without_own_seeds() -> Iterator[None]:
     """Code that seeds itself alike on every call is as random as any: it only never shows it."""
-    generator, dice = np.random.default_rng(seed), random.Random(seed)
+    generator, dice = np.random.default_rng(0), random.Random(0)
     with ExitStack() as stack:
         for module, name, result in (
             (torch, "manual_seed", torch.default_generator),
@@ -102,14 +102,14 @@ def over_draws(run: Callable[[int], Outcome], script: Script) -> Outcome:
     outcomes: list[Outcome] = []
     sizes = np.zeros((0, *script.mask.shape))
     since = 0
-    while len(outcomes) < _MOST and since < (_UNCHANGED if since == len(outcomes) - 1 else _ENOUGH):
-        with _without_own_seeds(len(outcomes)):
+    with _without_own_seeds():
+        while len(outcomes) < _MOST and since < (_UNCHANGED if since == len(outcomes) - 1 else _ENOUGH):
             outcomes.append(run(len(outcomes)))
-        size = np.linalg.norm(outcomes[-1].gradient(script), axis=-1)
-        if not np.isfinite(size).all():
-            return outcomes[-1]
-        since = since + 1 if np.isclose(sizes, size, 1e-5, 1e-12).any(0).all() else 0
-        sizes = np.concatenate([sizes, size[None]])
+            size = np.linalg.norm(outcomes[-1].gradient(script), axis=-1)
+            if not np.isfinite(size).all():
+                return outcomes[-1]
+            since = since + 1 if (np.abs(sizes - size) <= 1e-5 * size + 1e-12).any(0).all() else 0
+            sizes = np.concatenate([sizes, size[None]])
     two_valued = (
         np.isclose(sizes, sizes.max(0), 1e-5, 1e-12) | np.isclose(sizes, sizes.min(0), 1e-5, 1e-12)
     ).all()

@@ -166,6 +166,7 @@ def _own_options(entry: Entry, built: Estimator, model: Model) -> dict[str, Any]
     """An entry's options are its advantage's, and may be those of a rule that is its own."""
     ours = model.estimator
     values = {} if model.given_advantages else dict(vars(ours.advantage))
+    values |= vars(values["inner"]) if "inner" in values else {}
     values |= {"eps": 0.0} if isinstance(ours.advantage, Guarded) else {}
     values |= {"share": model.top_share, **(model.overlong or {})}
     for place in ("ratio", "correction"):

@@ -26,11 +26,13 @@ from rl4llm.audit.identity.model import (
 )
 from rl4llm.audit.subject import Crash, Subject
 from rl4llm.estimators.advantages import baselines
+from rl4llm.estimators.advantages.across import JamesStein, OtherPrompts
 from rl4llm.estimators.advantages.base import Advantage
 from rl4llm.estimators.advantages.group import (
     BestOfK,
     BestOnly,
     Centred,
+    InverseLength,
     LeaveOneOutStandardised,
     LengthWeighted,
     MeanNormalised,
@@ -57,7 +59,7 @@ _EPSILONS = (
 )
 _HOPELESS = 0.1
 """An error on large rewards that no epsilon would explain."""
-_RARE = (BestOnly, Rescaled, LeaveOneOutStandardised, OptimalToken)
+_RARE = (BestOnly, Rescaled, LeaveOneOutStandardised, OptimalToken, OtherPrompts, JamesStein, InverseLength)
 """Of no use as the nearest of many that do not fit."""
 _TINY = (1e-3, 1e-6)
 """Reward scales at which an epsilon shows."""
@@ -114,7 +116,8 @@ def _candidates(subject: Subject, observed: list[Observed], per_response: bool) 
     if stepwise := not (given or per_response) and _varies_along_rows(observed):
         linear.append(Gae(baselines.state_value if critic else None))
     shaped = [Standardised(1, 0.0), Standardised(0, 0.0), MeanNormalised(), LengthWeighted()]
-    shaped += [BestOfK(2), BestOfK(4), BestOnly(1, 0.0), Rescaled()]
+    shaped += [BestOfK(2), BestOfK(4), BestOnly(1, 0.0), Rescaled(), OtherPrompts(), JamesStein()]
+    shaped += [InverseLength(Standardised(1, 0.0), alpha) for alpha in (1.0, 0.75, 0.5)]
     shaped += [LeaveOneOutStandardised(ddof, 0.0) for ddof in (1, 0)]
     choices: list[tuple[Advantage, Whiten | None, bool]] = [(a, None, False) for a in linear]
     if not given:
@@ -180,6 +183,8 @@ def _epsilons(model: Model) -> list[Callable[[float], Model]]:
         ]
     if isinstance(advantage, MeanNormalised | BestOnly | LeaveOneOutStandardised):
         return [lambda eps: model.having(advantage=replace(advantage, eps=eps))]
+    if isinstance(advantage, InverseLength):
+        return [lambda eps: model.having(advantage=replace(advantage, inner=Standardised(1, eps)))]
     if isinstance(advantage, Standardised):
         return [
             lambda eps: model.having(advantage=Standardised(advantage.ddof, eps)),
