@@ -264,7 +264,7 @@ def solved(prompts: Sequence[Any], passed: Array, which: Array | None = None) ->
     which = np.arange(len(passed)) if which is None else which
     tries = np.bincount(which, (~np.isnan(passed)).sum(1), len(prompts))
     right = np.bincount(which, np.nansum(passed, 1), len(prompts))
-    always, never = (np.flatnonzero((tries > 1) & (right == count)) for count in (tries, 0))
+    always, never = (np.flatnonzero((tries > 1) & (right == count)).tolist() for count in (tries, 0))
     return Solved(
         int((tries > 1).sum()), tuple(prompts[at] for at in always), tuple(prompts[at] for at in never)
     )

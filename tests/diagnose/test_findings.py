@@ -37,7 +37,7 @@ def test_every_check_has_something_planted():
     assert {fault.finding for fault in FAULTS.values()} == set(CHECKS) - {"minor-reward"}
 
 
-@pytest.mark.parametrize("count", [80, 300, pytest.param(2000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [80, *(pytest.param(n, marks=pytest.mark.slow) for n in (300, 2000))])
 @pytest.mark.parametrize("words", FAULTS)
 def test_a_planted_fault_is_found_at_its_steps_and_nothing_else(tmp_path, words, count):
     fault = FAULTS[words]
@@ -184,7 +184,7 @@ NOISE = np.random.default_rng(0).normal(size=300)
         ("collapse", {"reward": 1.0 * (NOISE[:30] > 1)}, "too noisy"),
         ("collapse", {"reward": 0 * NOISE}, "nothing to lose"),
         ("collapse", {"reward": np.where(STEPS > 298, 0, 0.7 + NOISE / 50)}, "at the very end"),
-        ("length-collapse", {"completion_length": np.exp(5 + 2 * NOISE[:12])}, "too noisy"),
+        ("length-collapse", {"completion_length": np.exp(5 + 2 * NOISE[:12])}, "noise could also do"),
         ("length-collapse", {"completion_length": np.where(STEPS > 299, 9, 400 + NOISE)}, "at the very end"),
         ("entropy-growth", {"reward": NOISE, "entropy": [0.5] * 50 + [None] * 250}, "after step 50 of 300"),
         ("entropy-collapse", {"reward": NOISE}, "not logged .log its mean per token as `entropy`"),
@@ -256,7 +256,8 @@ def test_odd_curves_get_an_answer(tmp_path, count, kind):
     assert "Reward: " in str(result)
 
 
-@pytest.mark.parametrize("decay", [pytest.param(0.0, marks=pytest.mark.slow), 0.85])
+@pytest.mark.slow
+@pytest.mark.parametrize("decay", [0.0, 0.85])
 def test_flat_runs_seldom_get_a_trend_or_a_collapse(decay):
     """With 0.85, an interval for independent steps misses half the time."""
     rng = np.random.default_rng(1)

@@ -162,6 +162,11 @@ def test_names_that_say_nothing_are_listed_and_can_be_chosen(tmp_path, name, tex
     assert (run.verdict, [each.figure for each in run.findings]) == ("rising", ["evaluation/y"])
 
 
+def test_a_table_with_a_loss_and_no_reward_names_its_other_columns(tmp_path):
+    (run,) = read(tmp_path, "a.csv", lines("{s},{r},{d}", "step,R,loss\n"))
+    assert "if one of R is" in {each.id: each.reason for each in run.not_checked}["collapse"]
+
+
 def test_another_ambiguous_figure_is_not_checked(tmp_path):
     text = lines("{s},{r},{r},{d}", "t,reward,entropy_a,entropy_b\n")
     (run,) = read(tmp_path, "a.csv", text, columns=["step=t"])

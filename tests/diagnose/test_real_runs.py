@@ -72,6 +72,7 @@ def test_the_completions_alone_give_the_groups_the_weights_and_the_formula(run):
     assert found.curves["reward"].values == pytest.approx([row["reward"] for row in history], rel=1e-3)
 
 
+@pytest.mark.slow
 def test_the_configuration_in_tensorboard_is_audited(run, cli):
     folder, _ = run
     with_events, without = cli("diagnose", folder / "out", folder / "console.log", "--audit", "--json").json[
@@ -84,6 +85,7 @@ def test_the_configuration_in_tensorboard_is_audited(run, cli):
     assert "no configuration" in without["audit"]["summary"][0]
 
 
+@pytest.mark.slow
 def test_an_old_release_with_its_old_names(tmp_path):
     folder, history = train(tmp_path, "0.15.2")
     for part in ("out/checkpoint-12", "out/runs", "console.log"):

@@ -34,7 +34,11 @@ def same_weights(first, second):
 @pytest.mark.parametrize(
     "settings",
     [
-        *({"loss_type": name} for name in ("dapo", "grpo", "bnpo", "dr_grpo", "cispo", "sapo")),
+        {"loss_type": "dapo"},
+        *(
+            pytest.param({"loss_type": name}, marks=pytest.mark.slow)
+            for name in ("grpo", "bnpo", "dr_grpo", "cispo", "sapo")
+        ),
         {"kind": "RLOO"},
         {"kind": "RLOO", "lora": True, "beta": 0.1},
         {"lora": True, "beta": 0.1, "temperature": 0.7},

@@ -25,8 +25,8 @@ _HEAVY_TAILED = ("grad_norm", "grad_variance", "kl")
 def run_figure(run: RunDiagnosis) -> Figure:
     """One panel a curve. Each finding shades its steps in the curve that shows it."""
     names = _shown(run)
-    columns = 3 if len(names) > 4 or len(names) == 3 else min(len(names), 2)
-    rows = math.ceil(len(names) / columns)
+    columns = 3 if len(names) > 4 or len(names) == 3 else 1 + (len(names) > 1)
+    rows = math.ceil(len(names) / columns) or 1
     size = (max(3.9 * columns, 6), 2.6 * rows + 0.3)
     with canvas(rows, columns, size=size, squeeze=False) as (figure, axes):
         for panel, name in zip(axes.flat, names, strict=False):

@@ -10,7 +10,7 @@ from rl4llm.diagnose.advantages import name_formula, standardised
 from rl4llm.diagnose.noise import binned
 from rl4llm.diagnose.pass_rates import EASY, HARD, RATES, Spread
 from rl4llm.diagnose.responses import PROMPT_CHARACTERS, Responses
-from rl4llm.diagnose.results import Advantages, Curve, Groups, NotChecked, PassRates
+from rl4llm.diagnose.results import Advantages, Configuration, Curve, Groups, NotChecked, PassRates
 from rl4llm.diagnose.table import RunLog, means_by_step
 from rl4llm.teaching import Solved, Teaching, named_for_correctness, passes, solved, teaching, without_signal
 
@@ -87,15 +87,7 @@ def _teaching(
     parts = {name: responses.padded(part) for name, part in responses.parts.items()}
     parts = parts or {"reward": responses.padded(responses.rewards)}
     formula = advantages.formula if advantages else None
-    if formula:
-        scaled = "/(group" in formula or "/group" in formula
-    else:
-        option = log.configuration.get if log.configuration else {}.get
-        unscaled = (
-            option("scale_rewards") in ("none", "batch", False)
-            or option("algorithm.norm_adv_by_std_in_grpo") is False
-        )
-        scaled = not unscaled and option("algorithm.adv_estimator") in (None, "grpo")
+    scaled = "/(group" in formula or "/group" in formula if formula else _scales_groups(log.configuration)
     found = teaching(parts, responses.weights, masked=masked, scaled=scaled)
     main = responses.main or found.main
     if formula and formula.endswith(_EACH_STANDARDISED):
@@ -121,6 +113,18 @@ def _teaching(
         if curve := Curve(steps[starts], np.array(by_step)).finite():
             log.curves["minor_share"] = curve
     return replace(found, main=main)
+
+
+def _scales_groups(options: Configuration | None) -> bool:
+    """Whether the trainer is set to divide by a group's spread, as TRL and verl's GRPO are by default."""
+    if options is None:
+        return True
+    trl = (
+        options.get("scale_rewards") not in ("none", "batch", False)
+        and options.get("normalize_advantages") is None
+    )
+    verl = options.get("algorithm.norm_adv_by_std_in_grpo") is not False
+    return trl and verl and options.get("algorithm.adv_estimator") in (None, "grpo")
 
 
 def _prompts(responses: Responses, taught: Teaching) -> Solved | NotChecked:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from rl4llm.diagnose.columns import title_of
+from rl4llm.diagnose.readers import readers
 from rl4llm.diagnose.results import Advantages, Difference, Estimate, Finding, Groups, PassRates, RunDiagnosis
 from rl4llm.diagnose.trend import FEWEST
 from rl4llm.report.document import (
@@ -108,7 +109,8 @@ def _levels(run: RunDiagnosis) -> Table:
 
 
 def source(run: RunDiagnosis) -> str:
-    return f"Steps {run.from_step} to {run.to_step}, read as {', '.join(run.formats)}."
+    formats = (reader.description.partition(",")[0] for reader in readers() if reader.name in run.formats)
+    return f"Steps {run.from_step} to {run.to_step}, from {', '.join(formats)}."
 
 
 def verdict(run: RunDiagnosis) -> str:

@@ -288,6 +288,13 @@ class Table:
                     key, steps[rows[kept[rows]]], values[kept[rows]], meanings[key], log
                 )
         _choose(curves, meanings, log, self.name)
+        if self._several and not any(name == "reward" or name.startswith(EVALUATION) for name in log.curves):
+            others = [key for key in self._columns if self.names.meaning(key) is None and key.strip()]
+            if others:
+                log.unknown["reward"] = (
+                    f"no column is named like a reward (if one of {listed(others)} is, say so with `--column "
+                    "reward=NAME`)"
+                )
         if clock.key and log:
             log.columns["step"] = clock.key
             log.guessed |= {"step"} if clock.guessed else set()

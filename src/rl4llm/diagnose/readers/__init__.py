@@ -56,7 +56,7 @@ class Reader:
 
     Attributes:
         name: What the JSON's `formats` calls it.
-        description: What a user would call it.
+        description: What a user would call it. A report quotes it up to its first comma.
         order: Readers are asked in this order, and an earlier one is believed over a later one.
         recognises: Whether a file is of this format.
         read: Takes the files of this format in one folder, and gives a log for each stretch of a run.

@@ -76,5 +76,5 @@ def _size(logs: list[RunLog]) -> tuple[int, int]:
 
 
 READER = Reader(
-    "console", "a console log of TRL, verl or OpenRLHF, or key=value lines", 50, _recognises, each_file(_read)
+    "console", "a console log, of a trainer or of key=value lines", 50, _recognises, each_file(_read)
 )

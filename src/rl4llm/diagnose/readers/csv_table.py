@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rl4llm.diagnose.columns import GUESSED, Names
+from rl4llm.diagnose.columns import Names
 from rl4llm.diagnose.completions import fill
 from rl4llm.diagnose.readers import Head, Known, Reader, each_file
 from rl4llm.diagnose.table import LONG_NAMES, LONG_VALUE, NoFiguresError, RunLog, Table
@@ -79,53 +79,42 @@ def _read(path: Path, known: Known) -> Iterator[RunLog]:
     if {title.lower() for title in sheet.titles} >= _TEXTS:
         yield _completions(sheet, known)
         return
-    keys = [_key(title) for title in sheet.titles]
-    lowered = [key.lower() for _, key in keys]
-    if LONG_VALUE in lowered and set(LONG_NAMES) & set(lowered):
-        keys = [(run, key.lower() if key.lower() in (*LONG_NAMES, LONG_VALUE) else key) for run, key in keys]
-    meanings = [known.names.meaning(key) for _, key in keys]
-    numeric = {
-        at
-        for at, meant in enumerate(meanings)
-        if (meant and meant.figure != "run") or keys[at][1] == LONG_VALUE
-    }
-    if twice := [
-        keys[at][1]
-        for at in numeric
-        if keys.count(keys[at]) > 1 and meanings[at] and meanings[at].figure != "step"
-    ]:  # type: ignore[union-attr]
-        raise UsageError(f"{path.name} has two columns named {twice[0]}: rename one")
-    numbers = Numbers(sheet, ((line, row[at]) for line, row in _rows(sheet, RunLog()) for at in numeric))
-    runs = dict.fromkeys(
-        run for (run, _), meant in zip(keys, meanings, strict=True) if meant and meant.figure != "step"
-    )
-    tables = {run: Table(path.name, known.names, in_order=False, several=not run) for run in runs or [""]}
-    own = {run: [(at, key) for at, (of, key) in enumerate(keys) if of in ("", run) and key] for run in tables}
-    read = RunLog()
-    for line, row in _rows(sheet, read):
-        cells = [
-            _number(numbers, sheet, line, c, read) if at in numeric else c.strip() for at, c in enumerate(row)
-        ]
-        for run, table in tables.items():
-            table.add({key: cells[at] for at, key in own[run]})
-    del sheet
-    for run, table in tables.items():
+    for run, table in _tables(sheet, known.names).items():
         for log in table.logs():
             log.label = run or log.label
-            log.notes += read.notes
-            stepped = known.names.meaning(log.columns.get("step", ""))
-            if (
-                run
-                and stepped
-                and "global" not in log.columns["step"]
-                and stepped.rank < GUESSED
-                and "train/" in "".join(lowered)
-            ):
+            counts_calls = log.columns.get("step", "").lower() in ("step", "_step")
+            if run and counts_calls and any(key.startswith("train/") for key in log.columns.values()):
                 log.note(
                     "Steps are W&B's count of log calls; train/global_step as the x axis gives the trainer's."
                 )
             _drop_placeholders(log)
             yield log
+
+
+def _tables(sheet: Sheet, names: Names) -> dict[str, Table]:
+    """A table for each run that has columns of its own, or one under no name."""
+    keys = [_key(title) for title in sheet.titles]
+    if LONG_VALUE in (lowered := {key.lower() for _, key in keys}) and lowered & set(LONG_NAMES):
+        keys = [(run, key.lower() if key.lower() in (*LONG_NAMES, LONG_VALUE) else key) for run, key in keys]
+    holds = [meant.figure if (meant := names.meaning(key)) else None for _, key in keys]
+    figures = [keys[at] for at, figure in enumerate(holds) if figure not in (None, "step", "run")]
+    if twice := [key for run, key in figures if figures.count((run, key)) > 1]:
+        raise UsageError(f"{sheet.name} has two columns named {twice[0]}: rename one")
+    numeric = {
+        at for at, figure in enumerate(holds) if figure not in (None, "run") or keys[at][1] == LONG_VALUE
+    }
+    numbers = Numbers(sheet, ((line, row[at]) for line, row in _rows(sheet, RunLog()) for at in numeric))
+    runs = dict.fromkeys(run for run, _ in figures) or [""]
+    tables = {run: Table(sheet.name, names, in_order=False, several=not run) for run in runs}
+    own = {run: [(at, key) for at, (of, key) in enumerate(keys) if of in ("", run) and key] for run in tables}
+    read = RunLog()
+    for line, row in _rows(sheet, read):
+        cells = [_number(numbers, sheet, line, c, read) if at in numeric else c for at, c in enumerate(row)]
+        for run, table in tables.items():
+            table.add({key: cells[at] for at, key in own[run]})
+    for table in tables.values():
+        table.shared.notes += read.notes
+    return tables
 
 
 def _rows(sheet: Sheet, log: RunLog) -> Iterator[tuple[int, list[str]]]:
@@ -188,4 +177,4 @@ def _completions(sheet: Sheet, known: Known) -> RunLog:
     )
 
 
-READER = Reader("wandb-csv", "a CSV of figures by step, as from W&B", 45, _recognises, each_file(_read))
+READER = Reader("wandb-csv", "a CSV table, your own or from W&B", 45, _recognises, each_file(_read))

@@ -103,4 +103,4 @@ def _named(key: str, row: Mapping[str, Any], known: Known) -> Mapping[str, Any]:
     return {"split": key, **row}
 
 
-READER = Reader("json-table", "JSON of the form {key: {step: value}}", 42, _recognises, each_file(_read))
+READER = Reader("json-table", "a JSON table, such as {key: {step: value}}", 42, _recognises, each_file(_read))

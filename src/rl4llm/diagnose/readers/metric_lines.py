@@ -53,4 +53,4 @@ def _read(path: Path, known: Known) -> list[RunLog]:
     return table.logs()
 
 
-READER = Reader("metric-lines", "JSON Lines of figures by step", 40, _recognises, each_file(_read))
+READER = Reader("metric-lines", "JSON Lines, of figures by step", 40, _recognises, each_file(_read))

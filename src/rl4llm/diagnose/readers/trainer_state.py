@@ -43,4 +43,4 @@ def _read(path: Path, known: Known) -> list[RunLog]:
     return table.logs()
 
 
-READER = Reader("trainer-state", "a trainer_state.json under any name", 10, _recognises, each_file(_read))
+READER = Reader("trainer-state", "a trainer_state.json, under any name", 10, _recognises, each_file(_read))
