@@ -1,9 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
-CORE := tests/test_reference.py tests/test_passes.py tests/test_testbed.py tests/test_theory.py tests/test_kl_penalties.py \
-	tests/estimators/test_functions.py tests/estimators/test_resolver.py tests/exact/test_closed_forms.py \
-	tests/exact/test_rounding.py tests/exact/test_positions.py tests/exact/test_extremes.py
+CORE := tests/core tests/report/test_style.py tests/tasks/test_testbed.py tests/test_kl_penalties.py \
+	tests/estimators/test_functions.py tests/estimators/test_resolver.py tests/analyses/test_positions.py \
+	$(addprefix tests/exact/test_,reference.py theory.py closed_forms.py rounding.py extremes.py)
 
 .PHONY: demo check test test-all lint docs bench
 
