@@ -25,6 +25,7 @@ def test_the_panels_hold_the_logged_figures():
     assert entropy == [row.entropy for row in log.progress]
 
 
+@pytest.mark.slow
 def test_plot_works_without_torch(run_dir):
     code = "import sys; sys.modules['torch'] = None; from rl4llm.cli.main import main; main()"
     subprocess.run([sys.executable, "-c", code, "plot", run_dir], check=True, capture_output=True)
@@ -97,6 +98,7 @@ def test_a_run_of_train_is_drawn(cli, tmp_path):
     assert "damaged" in cut.err
 
 
+@pytest.mark.slow
 def test_a_run_of_train_without_variance_says_so(cli, tmp_path):
     cli(*TRAIN, "--no-variance", "--out", tmp_path)
     assert "No gradient variance was recorded for rloo, grpo." in cli("plot", tmp_path).out

@@ -80,6 +80,7 @@ def test_ctrl_c_before_the_first_update_leaves_the_start(cli, tmp_path):
     assert load_training(tmp_path)[0].steps.tolist() == [0]
 
 
+@pytest.mark.slow
 def test_ctrl_c_leaves_a_readable_run(tmp_path):
     (tmp_path / "f.py").write_text(
         "calls = []\n"

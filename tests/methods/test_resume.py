@@ -82,9 +82,8 @@ def test_a_method_whose_file_was_edited_starts_again(tmp_path):
     assert_same(*(train([f"{path}:f", "rloo"], SMALL, resume=each, **options) for each in (part, None)))
 
 
-@pytest.mark.parametrize(
-    ("how", "status"), [(signal.SIGTERM, 143), pytest.param(signal.SIGKILL, -9, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize(("how", "status"), [(signal.SIGTERM, 143), (signal.SIGKILL, -9)])
+@pytest.mark.slow
 def test_after_a_signal(cli, how, status, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("f.py").write_text(

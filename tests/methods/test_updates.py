@@ -162,6 +162,7 @@ def test_sampled_variance_is_unbiased_and_knows_its_error():
     assert (np.abs(variance - exact) < 1.96 * stderr).mean() > 0.9
 
 
+@pytest.mark.slow
 def test_the_error_of_a_variance_under_heavy_weights_covers_the_truth():
     still = Still("rloo(ratio=sequence, beta=0)", make_task("eos", **SMALL))
     old = still.policy.with_params(

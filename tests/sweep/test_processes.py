@@ -141,7 +141,8 @@ def test_killing_a_worker_loses_and_repeats_nothing(where):
     assert_whole(kept)
 
 
-@pytest.mark.parametrize("how", [pytest.param(signal.SIGKILL, marks=pytest.mark.slow), signal.SIGINT])
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
+@pytest.mark.slow
 def test_killing_the_sweep_loses_and_repeats_nothing(cli, where, how):
     with held_up(where) as (process, _):
         process.send_signal(how)
@@ -157,6 +158,7 @@ def test_killing_the_sweep_loses_and_repeats_nothing(cli, where, how):
     assert_whole(kept)
 
 
+@pytest.mark.slow
 def test_a_cell_that_kills_its_worker_fails_alone(where, small):
     Path("mine.py").write_text(
         "import os\ndef f(rewards): return os._exit(3) if len(rewards) == 2 else rewards"
