@@ -78,7 +78,8 @@ def run() -> list[Result]:
         broken, repair = BUGS[kind], BUGS[f"{kind}_fixed"]
         before, after = _audit(broken, kind, ours), _audit(repair, kind, ours)
         found = {check.status for check in before.checks if after.check(check.id).status == "pass"}
-        caught = "caught" if "fail" in found else "caught as a warning" if "warn" in found else "missed"
+        words = {"fail": "caught", "warn": "caught as a warning", "assumes": "listed as an assumption"}
+        caught = next((word for status, word in words.items() if status in found), "missed")
         repaired = "passes" if after.verdict in ("clean", "warn") else "FAILS"
         peer = f"polgrad: {_polgrad(broken, repair, theirs)}"
         met = caught != "missed" and repaired == "passes"

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import rl4llm
-from rl4llm.audit import Description, Feature, Outcome, Target, Traits, audit
+from rl4llm.audit import Description, Feature, Layout, Outcome, Target, Traits, audit
 from tests.audit.conftest import sampled
 from tests.audit.pairs import PAIRS
 from tests.audit.test_checks import with_status
@@ -109,6 +109,18 @@ def test_a_targets_configuration_may_show_it_too(checks, occurs, status):
             return Outcome(script.rewards[:, None] * script.mask / script.mask.sum(1, keepdims=True), 0.0)
 
     assert checks(Mine(), "masked-rows.finite")["masked-rows.finite"].status == status
+
+
+def test_what_float32_leaves_of_a_term_is_no_finding(checks):
+    class Dusty(Target):
+        traits = Traits(frozenset({Feature.REWARDS}), float32=True, layouts=(Layout(2, declared=True),))
+        description = Description("dusty")
+
+        def run(self, script):
+            dust = 2e-11 * script.layout.pieces
+            return Outcome((script.rewards[:, None] / script.rows + dust) * script.mask, 0.0)
+
+    assert checks(Dusty(), "batch-split.equal-lengths")["batch-split.equal-lengths"].status == "pass"
 
 
 @pytest.mark.parametrize("ids", [{}, {"pad_id": 151643, "eos_id": 151643}])

@@ -12,20 +12,18 @@ from typing import Any
 
 import numpy as np
 
-from rl4llm.audit import source
 from rl4llm.audit.checks import CHECKS, run_check
 from rl4llm.audit.consequences import Consequences, consequences
 from rl4llm.audit.declared import Declared
 from rl4llm.audit.findings import Check, Skip
-from rl4llm.audit.function.diversion import diverted
 from rl4llm.audit.identity import identify
 from rl4llm.audit.identity.model import Identity
 from rl4llm.audit.report import AuditReport, AuditRow
-from rl4llm.audit.subject import KINDS, Crash, Subject
+from rl4llm.audit.subject import KINDS, Crash, Subject, described, remember_lines, their_line
 from rl4llm.audit.untrained import Without, as_designed
 from rl4llm.errors import Rl4llmError, UsageError, unknown
 from rl4llm.losses.binding import Binding, inputs_named
-from rl4llm.losses.sandbox import sandbox
+from rl4llm.losses.sandbox import diverted, sandbox
 from rl4llm.losses.target import Target
 from rl4llm.options import known_keywords
 from rl4llm.plumbing.progress import working
@@ -326,15 +324,15 @@ def _loader(
 
 
 def _load(spec: str, folder: Path) -> Any:
-    source.remember(str(Path(spec.rpartition(":")[0]).expanduser()))
+    remember_lines(str(Path(spec.rpartition(":")[0]).expanduser()))
     try:
         with diverted(folder):
             return load_object(spec)
     except UsageError as error:
         cause = error.__cause__
-        if cause is None or isinstance(cause, SyntaxError) or not source.their_line(cause):
+        if cause is None or isinstance(cause, SyntaxError) or not their_line(cause):
             raise
-        what = f"{spec.rpartition(':')[0]} failed to load: {source.described(cause)}"
+        what = f"{spec.rpartition(':')[0]} failed to load: {described(cause)}"
         raise UsageError(what + stub_hint(cause)) from cause
 
 

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import linecache
 import math
+import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, wraps
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
 from rl4llm.audit.declared import Declared
 from rl4llm.audit.findings import Skip, gap
-from rl4llm.audit.source import described
 from rl4llm.audit.trials import batches
 from rl4llm.losses.script import Floats, Outcome, Role, Script
 from rl4llm.losses.target import CannotShow, Feature, Target
@@ -194,7 +197,9 @@ class Subject:
             return False
         script = batches.without_signal(self.batch())
         gradient, _ = self.gradient(batches.shifted(script, ref=batches.noise(script, 0.5, 1)))
-        return bool(np.isfinite(gradient).all() and np.abs(gradient).max() > 1e-12)
+        # What float32 leaves of a term that is 0 differs from one layout to the next.
+        dust = 1e-8 * np.abs(np.nan_to_num(self.weights(self.batch()))).max() if self.traits.float32 else 0.0
+        return bool(np.isfinite(gradient).all() and np.abs(gradient).max() > max(1e-12, dust))
 
     @cached_property
     def takes_float32(self) -> bool:
@@ -268,3 +273,28 @@ def remembered(measure: Callable[[Subject], T]) -> Callable[[Subject], T]:
         return subject.measured[measure]
 
     return once
+
+
+_NOT_THEIRS = {"rl4llm", "torch", "numpy", "scipy", *sys.stdlib_module_names}
+
+
+def described(error: BaseException) -> str:
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0][:300] if lines else ''}".rstrip(": ") + their_line(error)
+
+
+def their_line(error: BaseException) -> str:
+    """The deepest line that is not torch's, Python's or the audit's, to follow a message. Else nothing."""
+    for frame, number in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if str(frame.f_globals.get("__name__")).partition(".")[0] in _NOT_THEIRS:
+            continue
+        file = frame.f_code.co_filename
+        code = linecache.getline(file, number, frame.f_globals).strip()
+        return f" (line {number}) in {Path(file).name}" + (f", at `{code[:160]}`" if code else "")
+    return ""
+
+
+def remember_lines(file: str) -> None:
+    """Read a file's lines while its relative path still leads to it."""
+    linecache.cache.pop(file, None)
+    linecache.getlines(file)
