@@ -4,7 +4,7 @@
     python -m tests.trainers.audit_plugins verl rloo    # one trainer, and only these entries
 
 A line says what the audit named and what it found. The exit status is 1 if any check failed, or if the audit
-named an estimator that weighs some batch differently from the one that was plugged in.
+did not name the entry, or one with the same weights.
 """
 
 import sys
@@ -64,7 +64,8 @@ def line(trainer: str, entry: str) -> tuple[str, bool]:
     found = [
         f"{each.id} ({each.status})" for each in report.checks if each.status in ("fail", "error", "warn")
     ]
-    right = not any(each.status in ("fail", "error") for each in report.checks) and (same or not matches)
+    unseen = any(entry in sentence for sentence in report.target.objective)
+    right = not any(each.status in ("fail", "error") for each in report.checks) and (same or unseen)
     named = same or f"NOT NAMED ({report.identity.summary})"
     return f"{named}; {report.verdict}; {', '.join(found)}", bool(right)
 

@@ -318,12 +318,27 @@ def test_a_round_is_weighed_with_what_was_learned_before_it():
     estimator = rl4llm.estimator("rloo(control=learned)")
     plugin, learner, batch = Plugin(estimator, "TRL"), Learner(estimator, net.SIZE), batch_of(FRESH)
     plugin.expect(net.SIZE)
-    first, second = Round(plugin, rollouts(FRESH)), Round(plugin, rollouts(FRESH))
-    learner.update(batch.rewards, batch.lengths, estimator.advantage(batch)[..., 0])
+    first = Round(plugin, rollouts(FRESH))
+    for rows in np.split(np.arange(8), 2):
+        first.loss(rows, {"logprobs": torch.tensor(FRESH.logprobs()[rows])})
+    first.learn(first.norms)
+    learner.learn(batch, estimator.weigh(batch))
     assert not first.baselines.any()
-    assert second.baselines * 8 == pytest.approx(
-        learner.baselines(batch.rewards, batch.lengths).ravel(), abs=1e-6
-    )
+    learned = learner.baselines(batch.rewards, batch.lengths).ravel()
+    assert Round(plugin, rollouts(FRESH)).baselines * 8 == pytest.approx(learned, abs=1e-6)
+
+
+def test_every_rank_learns_the_table_that_one_would(tmp_path, monkeypatch):
+    target, tables, update = plugged("trl", "rloo(control=learned)", tmp_path), [], Learner.update
+
+    def recorded(learner, *arrays):
+        update(learner, *arrays)
+        tables.append(learner.table().values)
+
+    monkeypatch.setattr(Learner, "update", recorded)
+    for layout in (Layout(), CUT_UP):
+        target.run(FRESH.but(layout=layout))
+    assert tables[1:] == [pytest.approx(tables[0], abs=1e-6)] * 2
 
 
 def test_verl_saves_the_table_through_its_callback_and_resumes_it(tmp_path):

@@ -15,7 +15,8 @@ import torch
 from tqdm import tqdm
 
 from rl4llm.errors import UsageError
-from rl4llm.estimators.control import Table
+from rl4llm.estimators.advantages.group import Overlong
+from rl4llm.estimators.control import Learned, Table
 from rl4llm.estimators.estimator import Estimator
 from rl4llm.losses.ranks import on_ranks
 from rl4llm.losses.script import ROLES, Outcome, Script
@@ -77,6 +78,18 @@ def only_size(estimator: Estimator | None) -> int | None:
     if estimator is not None and isinstance(table := estimator.control, Table):
         return len(table.values) // (1 + (table.length is not None))
     return estimator.min_group if estimator is not None and estimator.min_group > 2 else None
+
+
+def unseen(estimator: Estimator | None) -> tuple[str, ...]:
+    """What a plugged-in estimator does that the audit's short runs cannot bring out."""
+    said = []
+    if estimator is not None and isinstance(estimator.advantage, Overlong):
+        said.append(
+            f"{estimator.name} also penalises responses near the length limit, which the audit's never are."
+        )
+    if estimator is not None and isinstance(estimator.control, Learned):
+        said.append(f"{estimator.name} also learns a baseline, which is still 0 in the audit's single step.")
+    return tuple(said)
 
 
 def rehearse(name: str, target: Target, hint: str = "") -> None:

@@ -57,7 +57,9 @@ def register_verl(estimator: resolver.EstimatorLike, /, *, name: str = "rl4llm",
 
     verl gives a policy loss no rewards, and one number for each token. So a `control`, and a torch loss that
     takes both rewards and `old_logprobs`, need one update for each batch: `ppo_mini_batch_size` equal to
-    `train_batch_size`, and one epoch. A rule on the ratio to the sampler needs `bypass_mode`.
+    `train_batch_size`, and one epoch. A rule on the ratio to the sampler needs `bypass_mode`. A learned
+    control sees no log-probabilities there, so it weighs responses by their lengths, and saves less variance
+    than in TRL.
 
     Args:
         estimator: as for `trl_trainer`.

@@ -72,14 +72,16 @@ class Round:
     Attributes:
         shares, advantages: (response, token), as in `Weighed`.
         baselines: what a control takes off each token's weight, for each response.
+        norms: Σ_t (1 − π_t)² of each response that this rank has weighed, under a control. It stands in for
+            the squared norm of its score.
     """
 
-    def __init__(self, plugin: Plugin, rollouts: Rollouts, learns: bool = True) -> None:
-        self.plugin, self.rollouts, self.learns = plugin, rollouts, learns
+    def __init__(self, plugin: Plugin, rollouts: Rollouts) -> None:
+        self.plugin, self.rollouts = plugin, rollouts
         self.lengths = rollouts.mask.sum(1)
         self.width = max(rollouts.limit or 0, int(self.lengths.max()), 1)
-        self.baselines = np.zeros(len(self.lengths))
-        self._controlled = False
+        self.baselines, self.norms = np.zeros((2, len(self.lengths)))
+        self._learned = False
         if not plugin.reads:
             self.show({})
 
@@ -163,18 +165,20 @@ class Round:
         return found
 
     def _control(self) -> None:
-        """A round is weighed with a table learned before it. Then the table learns from it, once."""
+        """A round is weighed with the table as it was before the round."""
         plugin, kept = self.plugin, sum(part.rows.size for part in self.parts)
-        if plugin.estimator.control is None or self._controlled:
-            return
-        for rows, batch, _ in self.parts:
+        for rows, batch, _ in self.parts if plugin.estimator.control and not self._learned else ():
             if (baselines := plugin.baselines(batch)) is not None:
                 self.baselines[rows] = baselines / kept
-        for rows, batch, _ in self.parts if self.learns else ():
-            if plugin.learner is not None and rows.shape[-1] == plugin.learner.size:
+
+    def learn(self, norms: Array | None = None) -> None:
+        """Teach a learned control this round, once, with all ranks' `norms` or else the lengths."""
+        learner, kept = self.plugin.learner, sum(part.rows.size for part in self.parts)
+        for rows, batch, _ in () if self._learned else self.parts:
+            if learner is not None and rows.shape[-1] == learner.size:
                 weights = divide(kept * self.on_policy().sum(1), self.lengths)[rows]
-                plugin.learner.update(batch.rewards, batch.lengths, weights)
-        self._controlled = True
+                learner.update(batch.rewards, batch.lengths, weights, None if norms is None else norms[rows])
+        self._learned = True
 
     def on_policy(self) -> Array:
         """Each token's weight, without a control, on samples that the current weights drew."""
@@ -199,6 +203,7 @@ class Round:
             terms = penalties if self._calls else advantages * factors + penalties
             weights = np.where(shares > 0, shares * terms, 0.0).reshape(shares.shape)
         if estimator.control is not None:
+            self.norms[rows] = (np.expm1(batch.logprobs_of("current")[0]) ** 2).sum(1)
             weights = weights - control_weights(self.baselines[None, rows], batch)[0]
         found = Weights(_like(weights, like), clipped=clipped)
         if estimator.entropy_bonus:

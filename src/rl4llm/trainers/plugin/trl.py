@@ -111,6 +111,8 @@ class EstimatorTrainer(GRPOTrainer):  # type: ignore[misc]
         self._rounds: dict[bool, Round] = {}
         """The latest for training, and for evaluation."""
         self._shown_at: int | None = None
+        self._weighed = 0
+        """How many micro-batches have been trained on since the last round began."""
         self._scores: dict[str, Tensor] | None = None
         self._only_score = False
 
@@ -140,9 +142,9 @@ class EstimatorTrainer(GRPOTrainer):  # type: ignore[misc]
             truncated=np.concatenate(truncated),
             parts=np.nan_to_num(parts),
         )
-        found = self._rounds[training] = Round(self.plugin, rollouts, learns=training)
+        found = self._rounds[training] = Round(self.plugin, rollouts)
         if training:
-            self._shown_at = None
+            self._shown_at, self._weighed = None, 0
         if not self.plugin.reads and not self.plugin.loss:
             logged = self._logs["advantages"]
             for back in range(1, min(len(logged), len(parts)) + 1):
@@ -203,6 +205,9 @@ class EstimatorTrainer(GRPOTrainer):  # type: ignore[misc]
         scores, theirs = self._score(model, inputs, only=False)
         rows = inputs[_ROW].cpu().numpy()
         loss, clipped = found.loss(rows, scores)
+        self._weighed += training
+        if training and self.plugin.learner and self._weighed == self.args.steps_per_generation:
+            found.learn(sum(gather_object([found.norms])))
         counts = self.accelerator.reduce(loss.new_tensor([clipped, found.lengths[rows].sum()]), "sum")
         share = (counts[0] / counts[1].clamp(min=1)).item()
         self._metrics["train" if training else "eval"]["clip_ratio/region_mean"].append(share)

@@ -217,6 +217,7 @@ class Registered:
         along_the_way = paid if np.count_nonzero(paid, axis=1).max() > 1 else None
         limit = root.data.max_response_length
         found = Round(self.plugin, Rollouts(paid.sum(1), groups, mask, limit, token_rewards=along_the_way))
+        found.learn()
         if first:
             self._check_saving(root.trainer)
         weights = (

@@ -21,7 +21,7 @@ from rl4llm.losses.script import Layout, Outcome, Script
 from rl4llm.losses.target import CannotShow, Description, Feature, Option, Target, Traits
 from rl4llm.trainers.config_values import same, show
 from rl4llm.trainers.layouts import across, where_it_ran
-from rl4llm.trainers.loop import objection, only_size, tiny_script
+from rl4llm.trainers.loop import objection, only_size, tiny_script, unseen
 from rl4llm.trainers.request import Request
 from rl4llm.trainers.trl.config import Setup, loss_types, resolve
 from rl4llm.trainers.versions import importing, release, version_keys, versions
@@ -106,7 +106,7 @@ class TrlTarget(Target):
             settings={name: show(name, value) for name, value in {**setup.values, **setup.arguments}.items()},
             keys=setup.keys + version_keys("trl"),
             limits=_limits(setup, ranks),
-            objective=tuple(_objective(setup, sampling)),
+            objective=(*_objective(setup, sampling), *unseen(setup.estimator)),
         )
 
     @alone()

@@ -16,7 +16,7 @@ from rl4llm.losses.target import CannotShow, Description, Feature, Option, Targe
 from rl4llm.trainers import loop
 from rl4llm.trainers.keys import Options
 from rl4llm.trainers.layouts import Batching, loop_layouts, where_it_ran
-from rl4llm.trainers.loop import LoopTarget, only_size, rehearse
+from rl4llm.trainers.loop import LoopTarget, only_size, rehearse, unseen
 from rl4llm.trainers.plugin.verl import registered
 from rl4llm.trainers.request import Request
 from rl4llm.trainers.row_table import RowTable
@@ -89,6 +89,7 @@ class VerlTarget(LoopTarget):
             self.plugin = registered(settings[ESTIMATOR])
             if self.plugin is None and registered(settings[LOSS_MODE]):
                 raise UsageError(f"{settings[LOSS_MODE]} is half selected: set {ESTIMATOR} to it too")
+        estimator = self.plugin.estimator if self.plugin else None
         by_piece = settings[LOSS_MODE] in ("clip_cov", "kl_cov")
         occurs = dict(_occurs(settings))
         bypass = settings[f"{CORRECTION}.bypass_mode"]
@@ -108,7 +109,7 @@ class VerlTarget(LoopTarget):
             trainer=True,
             float32=True,  # a few of its estimators round to it
             seconds_per_call=0.07,
-            group_size=only_size(self.plugin and self.plugin.estimator),
+            group_size=only_size(estimator),
             occurs={} if by_piece else occurs,
             trained_group_size=settings.group_size(keys.GROUP_SIZE),
             temperature=None,
@@ -131,6 +132,7 @@ class VerlTarget(LoopTarget):
             | settings.given("used"),
             keys=settings.keys + version_keys("verl"),
             limits=(where_it_ran("verl", ranks),),
+            objective=unseen(estimator),
         )
 
     @cached_property
