@@ -63,7 +63,6 @@ def test_a_key_that_is_not_covered_forbids_a_clean_verdict():
 @pytest.mark.parametrize(
     ("check", "trainer", "settings"),
     [
-        ("wrong-tokens.sampled-tokens", "SkipsEos", {}),
         ("kl-gradient.expected-gradient", "ForgetsBeta", {"beta": 0.1}),
         ("option-dropped.toggle", "ForgetsBeta", {"beta": 0.1}),
         ("option-dropped.toggle", "ClipsSymmetrically", {"epsilon_high": 0.28}),
@@ -98,7 +97,14 @@ def test_a_dead_option_fails_only_if_it_was_set_and_must_matter(trainer, setting
     ],
 )
 def test_a_statistic_of_each_piece_or_round_does_not_fail(settings):
-    assert status("batch-split.unequal-lengths", **settings) == "assumes"
+    assert status("batch-split.unequal-lengths", **settings) == (
+        "warn" if "steps_per_generation" in settings else "assumes"
+    )
+
+
+def test_a_subclass_that_always_leaves_out_eos_warns():
+    check = "wrong-tokens.sampled-tokens"
+    assert (status(check, "SkipsEos"), status(check)) == ("warn", "pass")
 
 
 def test_a_pair_loss_that_is_not_monotone_only_warns():
