@@ -33,7 +33,7 @@ COSTLY = "rloo(control=best)"
 POLICIES = {
     "a table": (None, 0.0, 0.05),
     "a table with a KL term": (None, 0.5, 0.025),
-    "a transformer": ("transformer", 0.0, 0.0005),
+    "a transformer": ("transformer", 0.0, 0.002),
 }
 RATES, STEPS, RECORDS, TUNING_SEEDS, SEEDS = 6, 50, 10, 8, 32
 MODEL, PARAMETERS, PROMPTS, ROLLOUTS = (
