@@ -10,7 +10,8 @@ from dataclasses import asdict
 from pathlib import Path
 
 from benchmarks.harness import Result
-from rl4llm.report.terminal import Table, show
+from rl4llm.report.document import Table
+from rl4llm.report.terminal import show
 from rl4llm.sweep.local import ONE_THREAD
 
 # probe_gpu needs a GPU, and is run by hand.

@@ -4,7 +4,7 @@ import io
 import os
 import shutil
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from rich import box
@@ -21,7 +21,6 @@ from rl4llm.report.document import (
     Heading,
     Paragraph,
     Table,
-    figure,  # noqa: F401
     printable,
     printable_lines,
 )
@@ -121,11 +120,6 @@ def as_text(table: Table, styled: bool = False) -> str:
 def show(table: Table) -> None:
     """Print a table. Only text wraps, and no figure is ever cut short."""
     print(as_text(table, styled=sys.stdout.isatty()))
-
-
-def bullets(lines: Iterable[str]) -> None:
-    for line in lines:
-        say(f"- {line}")
 
 
 def _parts(document: Document) -> Iterator[Table | Code | Paragraph]:
