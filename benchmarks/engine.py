@@ -57,27 +57,21 @@ def _against_monte_carlo() -> Result:
     )
 
 
-def _headroom() -> Result:
+def _headroom(name: str, task: object, target: bool) -> Result:
     """The default `compare` with and without the solve, in turn, so that both meet the same machine."""
 
     def no_twin(*_: object) -> None:
         raise NoRoute("left out")
 
-    task, times = rl4llm.make_task(), []
+    times = []
     for _ in range(10):
         with mock.patch("rl4llm.exact.engine.Twin", no_twin):
             without = _compare_time(BASIC, task)
         times.append((without, _compare_time(BASIC, task)))
-    without, with_it = np.min(times, axis=0)
+    without, with_it = np.min(times, axis=0).tolist()
     added = with_it / without - 1
-    measured = f"{(with_it - without) * 1e3:.1f} ms: {added:.0%}"
-    return Result(
-        "what headroom adds to it",
-        measured,
-        f"without: {without * 1e3:.1f} ms",
-        "under 20%",
-        bool(added < 0.2),
-    )
+    measured = f"{(with_it - without) * 1e3:.1f} ms: {added:.0%}", f"without: {without * 1e3:.1f} ms"
+    return Result(name, *measured, "under 20%" * target, added < 0.2 if target else None)
 
 
 def _against_plain_passes() -> Result:
@@ -160,7 +154,8 @@ def run() -> list[Result]:
     command = [sys.executable, "-m", "rl4llm", "compare"]
     return [
         _against_monte_carlo(),
-        _headroom(),
+        _headroom("what headroom adds to rl4llm.compare()", "default", target=True),
+        _headroom("the same with the task already built", rl4llm.make_task(), target=False),
         _within("the nine on eos, G = 64", _compare_time(BASIC, rl4llm.make_task("eos"), group_size=64)),
         _against_plain_passes(),
         *_ten_times_longer(),

@@ -14,6 +14,7 @@ from rl4llm.estimators.catalogue import CATALOGUE
 from rl4llm.estimators.control import Table
 from rl4llm.exact import quadratic
 from rl4llm.exact.engine import measure, setting_at
+from rl4llm.exact.group.tables import Counts, Lattice, SparseLattice
 from rl4llm.exact.truth import Truth
 from rl4llm.exact.twin import headroom
 from tests.exact.tiers import mostly_slow
@@ -165,6 +166,19 @@ def test_totals_stand_in_for_mixes_where_there_are_many(name, control, monkeypat
     drawn = rl4llm.moments(task, found.estimator, group_size=12, route="sampled", samples=8000)
     assert found.exact
     assert found.variance == pytest.approx(drawn.variance, rel=0.05)
+
+
+@pytest.mark.parametrize("size", [1, 2, 5])
+@pytest.mark.parametrize("kind", [Lattice, SparseLattice])
+def test_a_convolution_meets_the_scores_as_the_mixes_do(kind, size):
+    rng, keys = np.random.default_rng(0), np.array([0, 1, 2, 4])
+    p, own, cross = rng.dirichlet([1] * 4), rng.normal(size=(4, 2)), rng.normal(size=(4, 2, 4))
+    by_total = rng.normal(size=(4 * size + 1, 4, 2))
+    found = np.zeros((2, *by_total.shape[:2]))
+    for sums, table in zip(found, (kind(keys, size), Counts(4, size)), strict=True):
+        totals = table.counts @ keys
+        np.add.at(sums, totals, table.against(p, by_total[totals], own, cross))
+    np.testing.assert_allclose(*found, atol=1e-13)
 
 
 def test_users_code_has_the_twin_of_the_entry_that_it_equals():

@@ -105,17 +105,18 @@ def measure(
             learned = replace(settled.estimator, control=Learned(lengths=reads_lengths(estimator.control)))
             settled, fitted = replace(settled, estimator=learned).settled(size), "control fitted to samples"
         bound = _simplest(setting, settled)
-        blocks = sample_blocks(bound, size, samples)
+        if samples is not None:
+            sample_blocks(bound, size, samples)
         try:
             result = (
-                sampled(setting, bound, size, blocks, seed)
+                sampled(setting, bound, size, samples, seed)
                 if route == "sampled"
                 else _exact(setting, bound, size, route, twin)
             )
         except NoRoute as reason:
             if route != "auto":
                 raise
-            result = replace(sampled(setting, bound, size, blocks, seed, by_class=True), why=str(reason))
+            result = replace(sampled(setting, bound, size, samples, seed, by_class=True), why=str(reason))
             if isinstance(reason, OnlyTheMean):
                 result = with_known_mean(result, reason.route.mean())
                 single = size * (result.variance + result.signal)

@@ -54,9 +54,15 @@ def sample_blocks(bound: BoundEstimator, size: int, samples: int | None) -> Arra
 
 
 def sampled(
-    setting: TaskPolicies, bound: BoundEstimator, size: int, blocks: Array, seed: int, by_class: bool = False
+    setting: TaskPolicies,
+    bound: BoundEstimator,
+    size: int,
+    samples: int | None,
+    seed: int,
+    by_class: bool = False,
 ) -> Moments:
-    """The moments from so many groups in each block. With `by_class`, of classes alone if that serves."""
+    """The moments from so many groups of each prompt. With `by_class`, of classes alone if that serves."""
+    blocks = sample_blocks(bound, size, samples)
     rng, found, name, doubted = np.random.default_rng(whole("--seed", seed, 0)), None, "sampled classes", None
     by_class = by_class and bound.policies.draw == "independent"
     with untouched(*bound.estimator.structure.code):

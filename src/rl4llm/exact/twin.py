@@ -64,9 +64,8 @@ def headroom(truth: Truth, estimator: Estimator, moments: Moments, size: int) ->
     if moments.least is None:
         reason = moments.why_no_twin or "the variance is sampled"
         return Headroom(np.full(len(moments.variance) + 1, np.nan), reason)
-    with np.errstate(all="ignore"):
-        values = np.maximum(truth.pooled(moments.variance) / moments.least, 1.0)
-    if np.isfinite(values).all():
+    values = np.maximum(truth.pooled(moments.variance) / moments.least, 1.0)
+    if math.isfinite(values.sum()):
         return Headroom(values)
     reason = "the twin's variance is zero, or lost to rounding"
     return Headroom(np.where(np.isfinite(values), values, np.nan), reason)
@@ -164,11 +163,11 @@ class Twin:
         self._size, self._saved = plain.size, cases.solve(pulls, self._weights, estimator.dynamic)[1]
 
     def least(self, spread: Spread) -> Array:
-        """The twin's variance for each prompt and for all; 0 where it is lost to rounding."""
+        """The twin's variance for each prompt and for all; NaN where it is lost to rounding."""
         each = np.concatenate([spread.variance - self._change, spread.single], axis=1)
         both = np.concatenate([each, self._weights[None] ** 2 @ each])
         least = both[:, 0] - self._saved
-        return least * (least > _RESOLVED / self._size * both[:, 1])
+        return np.where(least > _RESOLVED / self._size * both[:, 1], least, np.nan)
 
 
 def _check_theory(setting: TaskPolicies, route: Any) -> None:

@@ -257,12 +257,15 @@ class SparseLattice(Table):
         return together
 
     def against(self, p: Array, coefficients: Array, own: Array, cross: Array) -> Array:
-        total, chances = np.zeros(coefficients.shape[:2]), self._convolved(p)
-        for c, rows in enumerate(self._steps[-1]):
-            total[rows, c] = chances[-2] * (coefficients[rows, c] @ own[c])
+        total, chances, last = np.zeros(coefficients.shape[:2]), self._convolved(p), self._steps[-1]
+        # Each class's coefficients, by the row of the other G − 1.
+        given = [coefficients[rows, c] for c, rows in enumerate(last)]
+        for c, rows in enumerate(last):
+            found = chances[-2] * (given[c] @ own[c])
             for d, before in enumerate(self._steps[-2] if self.size > 1 else ()):
-                pairs = coefficients[rows[before], d] @ cross[d, :, c]
-                total[rows[before], c] += (self.size - 1) * chances[-3] * pairs
+                pairs = np.dot(given[d].take(self._steps[-2][c], axis=0), (self.size - 1) * cross[d, :, c])
+                np.add.at(found, before, chances[-3] * pairs)
+            total[rows, c] = found
         return total / self.size
 
 

@@ -118,36 +118,36 @@ class Graph(Responses[Terms]):
         reach = self.setting.reach[:, self.language.n_states :]
         return reach if self.task.chances is None else self._per_case(reach[..., None] * self.task.chances)
 
+    @property
+    def _centred(self) -> Term:
+        return self._spread[0]
+
     @cached_property
-    def _centred(self) -> tuple[Term, Array]:
-        """r − E r as a term, and E r. Along the way it is a sum of surprises, which loses no digits."""
-        outcomes = self.task.outcomes
-        if self.bound.penalised.edge_rewards is None:
-            if (key := (Term, self.task)) not in self.setting.sorted:
-                usual = self.rewards[np.arange(len(outcomes)), self.chances.argmax(-1)]
-                above = outcomes - usual[:, None, None]
-                mean = dots(self.chances, above)
-                self.setting.sorted[key] = (
-                    Term(np.subtract(above, mean[:, None, None], out=above)),
-                    usual + mean,
-                )
-            return self.setting.sorted[key]
-        steps, mean = reward_steps(self.bound.penalised, self.sampler)
-        return Term(_ONE, paths=(Path(steps, self._luck, past=True),)), mean
+    def _spread(self) -> tuple[Term, Array, Array]:
+        """r − E r as a term, E r and Var r. Along the way it is a sum of surprises, to keep its digits."""
+        outcomes, known = self.task.outcomes, self.setting.sorted
+        if self.bound.penalised.edge_rewards is not None:
+            steps, mean = reward_steps(self.bound.penalised, self.sampler)
+            flows = self.language.with_chances(passes.flows(self.language, self.sampler, self.setting.reach))
+            variance = dots(flows, steps**2) + dots(self.chances, self._luck**2)
+            return Term(_ONE, paths=(Path(steps, self._luck, past=True),)), mean, variance
+        if (Term, self.task) not in known:
+            usual = self.rewards[np.arange(len(outcomes)), self.chances.argmax(-1)]
+            above = outcomes - usual[:, None, None]
+            mean = dots(self.chances, above)
+            above -= mean[:, None, None]
+            known[Term, self.task] = Term(above), usual + mean, dots(self.chances, above**2)
+        return known[Term, self.task]
 
     @cached_property
     def _luck(self) -> Array:
         return self.task.outcomes - self.task.over_outcomes(self.task.outcomes)[..., None]
 
     def reward_moments(self) -> tuple[Array, Array]:
-        centred, mean = self._centred
-        if not centred.paths:
-            return mean, dots(self.chances, centred.final**2)
-        flows = self.language.with_chances(passes.flows(self.language, self.sampler, self.setting.reach))
-        return mean, dots(flows, centred.paths[0].steps ** 2) + dots(self.chances, self._luck**2)
+        return self._spread[1:]
 
     def centred_reward(self, weights: Array) -> Array:
-        return self._on_edges(self._weighted(self._centred[0], weights))[:, 0].sum(-1)
+        return self._on_edges(self._weighted(self._centred, weights))[:, 0].sum(-1)
 
     def score(self) -> Terms:
         if self.sampler is self.current:
@@ -215,7 +215,7 @@ class Graph(Responses[Terms]):
             )
         if structure.linear is None:
             raise Unfactored("the advantage is no sum along the response")
-        centred, slope = self._centred[0], own.factor * own.slope
+        centred, slope = self._centred, own.factor * own.slope
         constant = own.factor * (own.constant - own.shift)[:, None, None]
         if not centred.paths:
             final = slope * centred.final
@@ -284,7 +284,7 @@ class Graph(Responses[Terms]):
         return self.current.score(self._on_edges(term))
 
     def reward_covariance(self, channel: Terms) -> Array:
-        return self.mean(tuple(term * self._centred[0] for term in channel))
+        return self.mean(tuple(term * self._centred for term in channel))
 
     def inner(self, left: Terms, right: Terms, weights: Array | None = None) -> Array:
         total = reduce(np.add, (self._inner(a, b, weights) for a in left for b in right))
