@@ -32,6 +32,7 @@ _COUNT = re.compile(r"(?<![\w./-])(\d{1,15})\s?/\s?\d{1,15}(?![\w./])")
 _LEVEL = re.compile(r"\b(?:INFO|DEBUG|NOTICE)\b(?::\w[\w.]*:)?")
 _NAME = r"[A-Za-z_][\w/@.-]*"
 _NUMBER = r"(?:[\w.]+\()?[-+−]?(?:[\d.]+(?:,\d+)?(?:e[-+]?\d+)?|nan|inf)(?![\w:])%?"
+_PLAIN_PAIR = re.compile(rf"({_NAME})=(-?\d[\d.]*(?:e[-+]?\d+)?(?<!\.))")
 _PAIR = re.compile(
     rf"(?<![\w/@.-])((?:{_NAME} ){{0,3}}?{_NAME})\s*(?:[:=]\s*({_NUMBER})|=([^\s,;|]+))",
     re.I,
@@ -45,6 +46,12 @@ def printed_pairs(line: str, names: Names) -> dict[str, object]:
     line = _LEVEL.sub(",", line)
     row: dict[str, object] = {}
     rest, end = "", 0
+    # Most such lines end in plain pairs, which need no search.
+    words, plain = line.split(), {}
+    while len(words) > 1 and "=" in words[-2] and (pair := _PLAIN_PAIR.fullmatch(words[-1])):
+        plain[pair[1]] = as_number(pair[2])
+        words.pop()
+    line = " ".join(words) if plain else line
     for found in _PAIR.finditer(line):
         rest, end = f"{rest} {line[end : found.start()]}", found.end()
         key, number, label = found.groups()
@@ -52,6 +59,7 @@ def printed_pairs(line: str, names: Names) -> dict[str, object]:
         if before and (label or _is_step(last, names)) and not names.role(key):
             rest, key = f"{rest} {' '.join(before)}", last
         row[key] = label if number is None else _printed_number(number)
+    row.update(reversed(plain.items()))
     if _ASIDE.search(rest) or not any(isinstance(value, float) for value in row.values()):
         return {}
     if held_out(rest):
@@ -78,6 +86,8 @@ def _is_step(key: str, names: Names) -> bool:
 
 def _printed_number(text: str) -> float | None:
     """A program prints a comma between thousands, or as its locale's decimal mark."""
+    if text[-1].isdigit() and "," not in text and "−" not in text:
+        return as_number(text)
     text = text.replace("−", "-").replace(",", "" if re.fullmatch(r"-?[1-9]\d{0,2},\d{3}%?", text) else ".")
     number = as_number(text.rstrip("."))
     return number / 100 if number is not None and text.endswith("%") else number

@@ -441,6 +441,11 @@ def as_number(value: object) -> float | None:
     """A logged value as a float: a number, or its print, such as `'0.5'` or `np.float64(0.5)`."""
     if isinstance(value, float):
         return value
+    if type(value) is str:
+        try:
+            return float(value)
+        except ValueError:
+            pass
     if type(value) is int and abs(value) < 2**63:
         return float(value)
     if isinstance(value, int | str) and not isinstance(value, bool) and (found := _NUMBER.match(str(value))):
