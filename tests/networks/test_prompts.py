@@ -44,6 +44,7 @@ def test_the_clean_files_result(tmp_path, name, text):
         ("1–3", "1–3"),
         ("2²", "2²"),
         ("#1", "#1"),
+        ("e\u0301", "é"),
         ("Nan", "Nan"),
     ],
 )

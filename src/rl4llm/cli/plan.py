@@ -118,7 +118,7 @@ def plan(
         for key, value in asdict(flags or Drawing()).items()
         if value is not None and value is not False
     }
-    run, folders, specs = config and TrlRun.read(config), pool or [], list(estimators)
+    run, folders, specs = TrlRun.read(config) if config else None, pool or [], list(estimators)
     sizes = (
         whole_numbers("--group-size", group_size) if group_size else [run.recipe.group_size] if run else None
     )
@@ -174,7 +174,7 @@ def _keywords(
     given: dict[str, Any], run: TrlRun | None, sizes: list[int] | None, folders: list[Path]
 ) -> dict[str, Any]:
     """Those of `draw_pool`. A flag wins over the config."""
-    found = (
+    found: dict[str, Any] = (
         {"max_tokens": MAX_TOKENS, "rollouts": max(ROLLOUTS, *sizes or [0])}
         | (run.drawing if run else {})
         | given

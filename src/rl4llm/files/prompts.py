@@ -64,7 +64,7 @@ def read_dataset(path: str | Path, used: Sequence[str]) -> list[tuple[str, dict[
         }
         found.append((row.place, cells | {"prompt": _prompt(row)}))
     if not found:
-        raise UsageError(f"{path} holds no prompts: add a row under the header")
+        raise UsageError(f"{path} holds no prompts: add a row with one")
     return found
 
 
@@ -113,6 +113,7 @@ def _tidied(row: Row, column: str) -> Any:
     _check_computed(row, column)
     if not isinstance(value := row.cells[column], str):
         return value
+    value = unicodedata.normalize("NFC", value)
     # Digits that were typed in full width are digits. A superscript or ½ is not.
     plain = unicodedata.normalize("NFKC", value).translate(_MINUS).strip()
     if _NUMBER.fullmatch(plain) and all(each.isdecimal() or not each.isnumeric() for each in value):

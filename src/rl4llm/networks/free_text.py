@@ -91,7 +91,7 @@ class FreeText:
 
     def _own_ends(self, network: Any, chat: bool) -> set[int]:
         """The ends that TRL stops at, and in a chat the end of a turn."""
-        ends = getattr(getattr(network, "generation_config", None), "eos_token_id", None)
+        ends: Any = getattr(getattr(network, "generation_config", None), "eos_token_id", None)
         ends = getattr(network.config, "eos_token_id", None) if ends is None else ends
         found = [*np.ravel(ends).tolist(), getattr(self.tokenizer, "eos_token_id", None)]
         return {each for each in (*found, self.speller.turn_end() if chat else None) if each is not None}

@@ -49,7 +49,8 @@ class _Plain:
         self.logits = self._all()
 
     def _all(self) -> Tensor:
-        runner, found = self.runner, {}
+        runner = self.runner
+        found: dict[Ids, Tensor] = {}
         for length in set(map(len, self.texts)):
             alike = [text for text in self.texts if len(text) == length]
             ids = torch.tensor(alike, device=runner.device)

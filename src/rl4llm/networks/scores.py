@@ -291,7 +291,7 @@ class Scorer:
     def run(self, batch: Sequence[Rollout], sink: Sink) -> list[Array]:
         """Give one of `batches` to the sink, and return each response's tokens' log-probabilities."""
         with self.runner.running(gradients=True):
-            return self._together(batch, sink) if self.batched else self._alone(*batch, sink=sink)
+            return self._together(batch, sink) if self.batched else self._alone(batch[0], sink)
 
     def _watched(self) -> dict[str, Tensor]:
         return {name: each.detach().requires_grad_() for name, each in self.weights.items()}

@@ -257,4 +257,4 @@ def _built(kind: Any, held: Mapping[str, Any]) -> Any:
             return {name: each and Interval(**each) for name, each in given.items()}
         return Interval(**given) if given and "Interval" in declared else given
 
-    return kind(**{each.name: value(each.type, held[each.name]) for each in fields(kind)})
+    return kind(**{each.name: value(str(each.type), held[each.name]) for each in fields(kind)})

@@ -151,7 +151,9 @@ def _name(function: Any) -> str:
 
 def _checked(result: Any, texts: Sequence[str], start: str, where: str) -> list[float | None]:
     sized = (
-        hasattr(result, "__len__") and getattr(result, "ndim", 1) and not isinstance(result, str | Mapping)
+        hasattr(result, "__len__")
+        and getattr(result, "ndim", 1) > 0
+        and not isinstance(result, str | Mapping)
     )
     if not sized or len(result) != len(texts):
         what = f"{len(result)} value{'s' * (len(result) != 1)}" if sized else brief(result)
