@@ -173,7 +173,7 @@ def run() -> list[Result]:
             "`rl4llm plan` of ten estimators from it", f"{planned:.1f} s", target="under 5 s", met=planned < 5
         ),
         *_beside("those parameters", subset, True),
-        *_beside("LoRA on every linear layer", adapter, True),
+        *_beside("LoRA on every linear layer", adapter, False),
         Result(
             "ten times the prompts, on a small model",
             f"{times:.1f} times as long, {large['gb']:.2f} GB",
