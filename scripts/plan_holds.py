@@ -21,7 +21,8 @@ from rl4llm.planning import draw_pool, plan
 EXAMPLES = Path(__file__).parents[1] / "examples"
 MODEL, PARAMETERS = "HuggingFaceTB/SmolLM2-135M-Instruct", r"layers\.2[4-9]\..*[vo]_proj"
 SAMPLING = {"max_tokens": 8, "stop": "\n", "parameters": PARAMETERS}
-WEIGHTS = ((1.0, 0.5), (1.0, 0.0))
+# The steps that are taken under each set of reward weights.
+STEPS = {(1.0, 0.5): 16, (1.0, 0.0): 8}
 GROUP, PROMPTS_PER_STEP, RATE, MEASURED_AT, MEASURED = 8, 16, 2e-4, (1, 2, 4, 8, 16), 16
 
 QUESTIONS = read_prompts(EXAMPLES / "plan_sums.csv")
@@ -66,7 +67,7 @@ def main(folder: str | None = None) -> None:
     trained, every = list(source.scorer.weights.values()), np.arange(len(QUESTIONS))
     start = [each.requires_grad_().detach().clone() for each in trained]
     before = rollouts(source, every, MEASURED, [1])[1].mean(1)
-    for weights in WEIGHTS:
+    for weights, steps in STEPS.items():
         drift = plan("grpo", pool, GROUP, reward_weights=weights).rows[0].drift
         print(f"\n| Weights {weights} | {' | '.join(drift)} |\n|{'---|' * (len(drift) + 1)}")
         shown = ("-" if d is None else f"{d.value:+.3g} [{d.low:.3g}, {d.high:.3g}]" for d in drift.values())
@@ -75,7 +76,7 @@ def main(folder: str | None = None) -> None:
         for parameter, value in zip(trained, start, strict=True):
             parameter.data.copy_(value)
         adam, rng = torch.optim.Adam(trained, RATE), np.random.default_rng(0)
-        for step in range(1, max(MEASURED_AT) + 1):
+        for step in range(1, steps + 1):
             prompts = rng.choice(every, PROMPTS_PER_STEP, replace=False)
             responses, found = rollouts(source, prompts, GROUP, [2, step])
             rewards = found[..., :2] @ weights
