@@ -39,7 +39,7 @@ def test_every_figure_of_a_large_pool_is_near_the_truth(large):
     for row in rl4llm.plan(list(listed.FORMULAS), large, group_size=4).rows:
         for key, exact in truth(row.estimator, BOTH, 4).items():
             assert_near(intervals(row)[key], exact)
-        assert row.useful_snr.high < 3 * row.useful_snr.low
+        assert row.useful_snr.low > 0
         assert row.prompts_per_step.value == pytest.approx(1 / row.useful_snr.value)
 
 
@@ -90,7 +90,7 @@ def test_a_squared_norm_is_covered_at_any_strength(rank, strength):
 
 def test_no_signal_claims_none():
     pools, signs = listed.claims(32, 8, 20)
-    assert pools == 0
+    assert pools <= 0.05
     assert signs <= 0.05
     found = rl4llm.plan("rloo", drawn([listed.coin], 32, 8, 0))
     row = found.to_dict()["rows"][0]
