@@ -7,8 +7,8 @@ import numpy as np
 from rl4llm.core.rollouts import Rollouts
 from rl4llm.core.task import Task
 from rl4llm.errors import TooLargeError, UsageError, whole
+from rl4llm.methods.catalogue import recipe
 from rl4llm.methods.cohort import Cohort
-from rl4llm.methods.lookup import recipe
 from rl4llm.methods.loop import MAX_TOKENS
 from rl4llm.methods.method import Context
 from rl4llm.methods.preference import Preference

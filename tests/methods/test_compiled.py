@@ -9,10 +9,9 @@ from benchmarks.training import WITH_A_PASS, plain_loop, rloo, value_baseline
 from rl4llm import make_task
 from rl4llm.estimators.catalogue import CATALOGUE
 from rl4llm.methods import train
-from rl4llm.methods.catalogue import METHODS
+from rl4llm.methods.catalogue import METHODS, recipe
 from rl4llm.methods.cohort import Cohort
 from rl4llm.methods.compiled import CompiledCohort
-from rl4llm.methods.lookup import recipe
 from rl4llm.methods.method import Context
 from rl4llm.methods.trainer import train_on
 

@@ -10,10 +10,9 @@ from rl4llm.core.policy import Policies
 from rl4llm.core.sampler import Sampler
 from rl4llm.estimators.catalogue import CATALOGUE
 from rl4llm.exact.engine import moments
-from rl4llm.methods.catalogue import METHODS
+from rl4llm.methods.catalogue import METHODS, recipe
 from rl4llm.methods.cohort import Behaviour
 from rl4llm.methods.compiled import CompiledCohort
-from rl4llm.methods.lookup import recipe
 from rl4llm.methods.method import Context
 from rl4llm.methods.variance import sampled_variance
 

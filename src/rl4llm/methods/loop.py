@@ -12,7 +12,7 @@ from rl4llm.core.sampler import Sampler
 from rl4llm.core.task import Task
 from rl4llm.errors import TooLargeError, UsageError, whole
 from rl4llm.estimators.resolver import DEFAULT_BETA, PIECES, EstimatorLike, distinctly_named, shared_out
-from rl4llm.methods.lookup import Recipe, recipe
+from rl4llm.methods.catalogue import Recipe, recipe
 from rl4llm.methods.method import Context, Method
 from rl4llm.methods.recorder import Recorder
 from rl4llm.methods.results import Training, signature_of

@@ -6,7 +6,6 @@ import numpy as np
 
 from rl4llm import metrics
 from rl4llm.core.arrays import Array
-from rl4llm.core.divergence import divergence
 from rl4llm.core.optimum import optimal_policy
 from rl4llm.core.policy import Policy
 from rl4llm.core.task import Task
@@ -15,6 +14,7 @@ from rl4llm.methods.cohort import Cohort
 from rl4llm.methods.method import CANCELLED, Method
 from rl4llm.methods.results import Run
 from rl4llm.methods.variance import sampled_variance
+from rl4llm.metrics import divergence
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,6 @@ from typing import TextIO
 
 from rl4llm.errors import UsageError
 
-_FIGURES = (".png", ".svg", ".pdf", ".eps", ".jpg", ".jpeg", ".tif", ".tiff", ".webp")
-
 
 def read_text(path: Path) -> str:
     """A file that a person may have saved, with newlines as \\n.
@@ -43,24 +41,9 @@ def open_log(path: Path) -> TextIO:
         return path.open(encoding=json.detect_encoding(file.read(4)), errors="replace")
 
 
-def names_a_figure(path: Path) -> bool:
-    return path.suffix.lower() in _FIGURES and not path.expanduser().is_dir()
-
-
-def output_place(path: str | Path) -> Path:
-    """`output_folder` for a command that draws, whose `--out` may also be a figure's file."""
-    path = Path(path).expanduser()
-    return _made(path.parent) / path.name if names_a_figure(path) else _made(path)
-
-
 def output_folder(path: str | Path) -> Path:
     """Create the folder if need be. Call it before long work, so that a bad path costs nothing."""
-    if names_a_figure(folder := Path(path).expanduser()):
-        raise UsageError(f"{folder} is a name for one figure, and this writes several files: give a folder")
-    return _made(folder)
-
-
-def _made(folder: Path) -> Path:
+    folder = Path(path).expanduser()
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:

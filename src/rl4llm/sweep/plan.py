@@ -8,8 +8,7 @@ from typing import Any
 from rl4llm.errors import Rl4llmError, UsageError, unknown
 from rl4llm.estimators import resolver
 from rl4llm.estimators.ratios import ratio_rule
-from rl4llm.methods.catalogue import METHODS
-from rl4llm.methods.lookup import recipe
+from rl4llm.methods.catalogue import METHODS, recipe
 from rl4llm.plumbing.spelling import parse_call
 from rl4llm.sweep.attachments import Attachment, attach, locate, unpacked
 from rl4llm.sweep.cell import Cell, explain
