@@ -138,7 +138,7 @@ def _apart(job: str, *arguments: str) -> dict[str, Any]:
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout.splitlines()[-1])
 
 
-def _beside(name: str, found: dict[str, Any], held: bool) -> list[Result]:
+def _beside(name: str, found: dict[str, Any]) -> list[Result]:
     gain, ours = found["one by one"] / found["ours"], f"{found['ours']:.1f} s"
     peer = Result("  beside bergson", "not measured: it is not installed", target="no slower")
     if "bergson" in found:
@@ -146,10 +146,13 @@ def _beside(name: str, found: dict[str, Any], held: bool) -> list[Result]:
             peer.name, ours, f"{found['bergson']:.1f} s", peer.target, found["ours"] <= found["bergson"]
         )
     baseline = f"{found['one by one']:.1f} s by a pass per response"
-    target, met = ("4 times faster", gain >= 4) if held else ("", None)
     return [
         Result(
-            f"{16 * TIMED} gradients in {name}", f"{ours}, {gain:.1f} times faster", baseline, target, met
+            f"{16 * TIMED} gradients in {name}",
+            f"{ours}, {gain:.1f} times faster",
+            baseline,
+            "4 times faster",
+            gain >= 4,
         ),
         peer,
     ]
@@ -172,8 +175,8 @@ def run() -> list[Result]:
         Result(
             "`rl4llm plan` of ten estimators from it", f"{planned:.1f} s", target="under 5 s", met=planned < 5
         ),
-        *_beside("those parameters", subset, True),
-        *_beside("LoRA on every linear layer", adapter, False),
+        *_beside("those parameters", subset),
+        *_beside("LoRA on every linear layer", adapter),
         Result(
             "ten times the prompts, on a small model",
             f"{times:.1f} times as long, {large['gb']:.2f} GB",

@@ -105,7 +105,7 @@ def measure() -> Rows:
     yield from _claims(SHARED, cache(_shared))
     for seed in SEEDS:
         tasks: Tasks = cache(partial(_table, network="transformer", network_seed=seed))
-        fits = [tasks(name).reference.about.fit_kl for name in ("default", "eos")]  # type: ignore[attr-defined]
+        fits = [about.fit_kl or 0.0 for name in ("default", "eos") if (about := tasks(name).reference.about)]
         yield from _claims(TRANSFORMER, tasks, network_seed=seed, fit_kl=max(fits))
     measured = list(_claims(SMOL, model))
     yield from measured

@@ -233,7 +233,8 @@ def _slot(name: str, default: Any, annotation: Any, body: Body, settings: Collec
         methods = (Body(each, kind).words for each in vars(kind).values() if _is_their_method(each))
         read = body.words.union(*methods, getattr(kind, "_fields", ()))
         kept = (each if each.name in read else _unread(each) for each in parts)
-        holder = partial(dataclasses.replace, default) if dataclasses.is_dataclass(default) else kind
+        changed: Any = dataclasses.replace
+        holder = partial(changed, default) if dataclasses.is_dataclass(default) else kind
         return replace(slot, holder=holder, parts=tuple(kept))
     found = meaning(name)
     if found != name and found != "group_size":

@@ -51,8 +51,10 @@ class _Placed(torch.Tensor):
             first = args[0] if args else None
             if getattr(func, "__name__", "") not in _MOVES:
                 source = next((each for each in args if isinstance(each, cls)), None)
-                alike = source is not None and type(result) is torch.Tensor and result.dtype == source.dtype
-                return cls.of(result, source.places) if alike and result.shape == source.shape else result
+                if source is None or type(result) is not torch.Tensor:
+                    return result
+                alike = (result.dtype, result.shape) == (source.dtype, source.shape)
+                return cls.of(result, source.places) if alike else result
             if isinstance(first, cls):
                 places = func(first.places, *args[1:], **kwargs or {})
             elif isinstance(first, tuple | list) and all(isinstance(each, cls) for each in first):

@@ -1,4 +1,7 @@
-"""The named methods that are more than an estimator. An entry's options are its function's parameters."""
+"""From a spelling such as `dpo(online=true)`, `grpo(epochs=4)` or `file.py:function` to a method.
+
+The entries here are the methods that are more than an estimator. Their parameters are their options.
+"""
 
 import inspect
 from collections.abc import Callable, Mapping

@@ -182,6 +182,6 @@ def options(words: Sequence[str], arity: Mapping[str, int] | None = None, path: 
 def _value(words: list[str], path: str) -> Any:
     if not all(map(resolved, words)):
         causes = [f"{path}, line {line}: {text} is not followed" for line, text in origins("".join(words))]
-        return Unresolved(shown(" ".join(words)), *causes[:1])
+        return Unresolved(shown(" ".join(words)), next(iter(causes), ""))
     values = [parse_value(word) if word.lower() != "none" else word for word in words]
     return True if not values else values[0] if len(values) == 1 else values

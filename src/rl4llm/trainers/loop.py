@@ -124,7 +124,7 @@ def tiny_script(size: int = 2) -> Script:
         lengths=np.full(size, 3),
         mask=np.ones((size, 3), dtype=bool),
         tables=dict.fromkeys(ROLES, np.full((size, 3, vocab), -np.log(vocab))),
-        rewards=1.0 - np.arange(size) % 2,
+        rewards=np.resize([1.0, 0.0], size),
         advantages=np.zeros(size),
         group_ids=np.zeros(size, dtype=np.int64),
         values=np.zeros((size, 3)),

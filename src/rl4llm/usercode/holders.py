@@ -395,7 +395,7 @@ def _kind(holder: Any, packages: set[str]) -> Kind:
         return DICE
     if hasattr(torch, "Tensor") and issubclass(cls, (torch.Tensor, torch.Generator)):  # type: ignore[union-attr]
         return TENSOR if issubclass(cls, torch.Tensor) else DICE  # type: ignore[union-attr]
-    if (is_users_class(cls) or is_open(cls)) and _is_plain(cls):
+    if (is_users_class(cls) or is_open(cls)) and _is_plain(cls):  # type: ignore[arg-type]
         return INSTANCE
     return LEAF if cls.__module__.partition(".")[0] == "rl4llm" else SEALED
 

@@ -115,7 +115,7 @@ def _candidates(subject: Subject, observed: list[Observed], per_response: bool) 
     linear: list[Advantage] = [Reward()] if given else [Reward(), Centred(), Centred(leave_one_out=True)]
     if stepwise := not (given or per_response) and _varies_along_rows(observed):
         linear.append(Gae(baselines.state_value if critic else None))
-    shaped = [Standardised(1, 0.0), Standardised(0, 0.0), MeanNormalised(), LengthWeighted()]
+    shaped: list[Advantage] = [Standardised(1, 0.0), Standardised(0, 0.0), MeanNormalised(), LengthWeighted()]
     shaped += [BestOfK(2), BestOfK(4), BestOnly(1, 0.0), Rescaled()]
     shaped += [] if per_response else [OtherPrompts(), JamesStein()]  # a cost on length wraps one group's
     shaped += [InverseLength(Standardised(1, 0.0), alpha) for alpha in (1.0, 0.75, 0.5)]

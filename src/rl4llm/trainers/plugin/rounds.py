@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -194,6 +194,7 @@ class Round:
         estimator, like = self.plugin.estimator, scores["logprobs"]
         shares, advantages = (each[rows, : like.shape[1]] for each in (self.shares, self.advantages))
         batch = micro_batch(np.arange(like.shape[1]) < self.lengths[rows, None], scores)
+        penalties: Array | float
         factors, penalties, clipped = np.ones(1), 0.0, 0
         with np.errstate(invalid="ignore", over="ignore"):
             if self.plugin.in_pieces:
@@ -253,7 +254,9 @@ def surrogate(weights: Tensor, logprobs: Tensor) -> Tensor:
 
 def micro_batch(mask: Array, scores: Scores) -> Batch:
     """Some responses as the ratio rules and KL terms see them, which is without their groups."""
-    arrays = {name: _array(each)[None] for name, each in scores.items() if name.endswith("logprobs")}
+    arrays: dict[str, Any] = {
+        name: _array(each)[None] for name, each in scores.items() if name.endswith("logprobs")
+    }
     return Batch(mask[None], np.zeros((1, len(mask))), **arrays)
 
 

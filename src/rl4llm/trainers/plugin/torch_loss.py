@@ -9,6 +9,7 @@ found by trial, and stand-ins serve. Any other loss is called once a step, on th
 from __future__ import annotations
 
 from collections.abc import Mapping
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -103,7 +104,7 @@ class TorchLoss:
             BoundCall(
                 self,
                 rows[at].ravel(),
-                batch.map(lambda each, at=at: each[at, None]),
+                batch.map(itemgetter((at, None))),
                 advantages[at, None],
                 share,
             )  # type: ignore[misc]
@@ -141,7 +142,9 @@ class TorchLoss:
                     each[mine] = own[name]
                 among = call.ascent(scores, rows)
                 if not all(
-                    same(a[mine], b[mine]) for a, b in zip(alone[:2], among[:2], strict=True) if a is not None
+                    same(a[mine], b[mine])
+                    for a, b in zip(alone[:2], among[:2], strict=True)
+                    if a is not None and b is not None
                 ):
                     return False
         return True

@@ -62,7 +62,8 @@ def configured(estimator: Estimator, args: Any) -> Estimator:
                 f"{field.name} is an option of TRL's own loss, which {estimator.name} replaces: remove it "
                 f"from the config, and say it in the estimator, as with {REPLACED[field.name]}"
             )
-    plugin, changes = Plugin(estimator, "TRL"), {}
+    plugin = Plugin(estimator, "TRL")
+    changes: dict[str, Any] = {}
     if args.beta and not (estimator.kl and args.beta == estimator.beta):
         if plugin.needs_reference or estimator.whole_loss:
             raise UsageError(
@@ -207,7 +208,7 @@ class EstimatorTrainer(GRPOTrainer):  # type: ignore[misc]
         loss, clipped = found.loss(rows, scores)
         self._weighed += training
         if training and self.plugin.learner and self._weighed == self.args.steps_per_generation:
-            found.learn(sum(gather_object([found.norms])))
+            found.learn(np.sum(gather_object([found.norms]), axis=0))
         counts = self.accelerator.reduce(loss.new_tensor([clipped, found.lengths[rows].sum()]), "sum")
         share = (counts[0] / counts[1].clamp(min=1)).item()
         self._metrics["train" if training else "eval"]["clip_ratio/region_mean"].append(share)

@@ -6,6 +6,7 @@ import fnmatch
 import operator
 import re
 from collections.abc import Callable
+from functools import partial
 from itertools import zip_longest
 
 from rl4llm.trainers.shell import arithmetic, expansion
@@ -87,7 +88,7 @@ def declare(command: str, raw: list[str], state: State) -> None:
         for text in expansion.words(word, state):
             if found := ASSIGNMENT.fullmatch(text):
                 name, index, adds, right = found.groups()
-                pending.append((name, lambda given=(name, index, right, bool(adds)): _set(*given, state)))  # type: ignore[misc]
+                pending.append((name, partial(_set, name, index, right, bool(adds), state)))
             elif tested(text) is None:
                 state.forget(f"{command} {word}")
             elif text.startswith("+") or (command, text) == ("export", "-n"):

@@ -206,7 +206,8 @@ class _Reader:
     ) -> tuple[list[State], list[State]]:
         """One round of a loop: the states that go on to the next, and those that leave it."""
         self.loops += 1
-        going, left = [], []
+        going: list[State] = []
+        left: list[State] = []
         for state in body(states):
             kind, depth = state.jump or ("continue", 1)
             if kind in ("break", "continue"):
@@ -268,8 +269,8 @@ class _Reader:
             state.scopes[-1][name] = Variable(state.get(name).items, frozenset("xt"))
             set_it()
         states = self._call(words, kept, stdin, state)
-        for each in states if before else ():
-            each.scopes.pop()
+        for after in states if before else ():
+            after.scopes.pop()
         return states
 
     def _call(self, words: list[str], kept: list[str], stdin: str | None, state: State) -> list[State]:
