@@ -3,9 +3,9 @@
 Each job has a process of its own, on all cores, so its peak memory includes the model. bergson is timed where
 it can be imported. It is no dependency, and its own would replace torch, so install it apart:
 
-    pip install --no-deps --target /tmp/peer bergson jaxtyping wadler_lindig ml_dtypes natsort petname \\
-        simple-parsing torchopt optree graphviz
-    PYTHONPATH=/tmp/peer python -m benchmarks plan
+    pip install --no-deps --target .envs/bergson bergson jaxtyping wadler_lindig ml_dtypes natsort \\
+        petname simple-parsing torchopt optree graphviz
+    PYTHONPATH=.envs/bergson python -m benchmarks plan
 """
 
 import json

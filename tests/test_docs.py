@@ -27,6 +27,7 @@ PAGES = [
     *sorted((ROOT / "docs").rglob("*.md")),
 ]
 BLOCK = re.compile(r"^(?:<!-- ([^\n]*?) -->\n)?```(\w*)\n(.*?)^```$", re.M | re.S)
+SLOW = ("audit", "trainers", "models", "sweeps", "tasks", "training", "choosing", "probe", "tutorial")
 BETWEEN = "--- next block ---"
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
@@ -59,7 +60,13 @@ def run_page(text, folder):
             assert " ".join(line.split()) in " ".join(printed[index - 1].split()), f"not printed: {line}"
 
 
-@each_page
+def tier(page):
+    """`make test` runs the pages that a new user starts from."""
+    quick = page.parent.name != "evidence" and page.stem not in SLOW
+    return pytest.param(page, marks=[pytest.mark.slow] * (not quick), id=str(page.relative_to(ROOT)))
+
+
+@pytest.mark.parametrize("page", [tier(page) for page in PAGES])
 def test_code_blocks_run(page, tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     run_page(page.read_text(encoding="utf-8"), tmp_path)

@@ -42,7 +42,15 @@ class Penalty:
 
 
 def kl_gradients(task: Task, policy: Policy | Array | None) -> dict[str, Array]:
-    """The gradients that a KL term can follow, by name, each (prompt, row, token)."""
+    """The exact gradients that a KL term can follow.
+
+    Args:
+        task: the task, whose reference policy the KLs are taken against.
+        policy: a `Policy`, its logits of shape (prompt, state, token), or None for the reference.
+
+    Returns:
+        Each KL's gradient by name, of shape (prompt, row, token).
+    """
     policy, reference, language = task.policy(policy), task.reference, task.language
     reach, ref_reach = (passes.forward(language, each.probs) for each in (policy, reference))
     gap = policy.logprobs - reference.logprobs
@@ -69,7 +77,15 @@ def penalty(
 ) -> Penalty:
     """The KL term `kind` alone, with the task's reward set to 0.
 
-    `estimator` supplies the aggregation of a term in the loss, and the baseline of a term in the reward.
+    Args:
+        task: the task, whose reference policy the KL is taken against.
+        kind: one of `KL_TERMS`.
+        policy: a `Policy`, its logits of shape (prompt, state, token), or None for the reference.
+        estimator: supplies the aggregation of a term in the loss, and the baseline of a term in the reward.
+        group_size: the responses in a group.
+
+    Returns:
+        The term's exact mean gradient and variance, and the KL that it follows.
     """
     chosen = find_estimator(estimator, kl=kind, beta=1.0)
     assert chosen.kl is not None

@@ -136,7 +136,7 @@ _TABLE = (
         "Give no weight to responses that reach the length limit, as TRL's mask_truncated_completions does.",
     ),
     Option(
-        "control", LOSS, str, values.spelling,
+        "control", LOSS, str, lambda key, value: values.spelling(key, str(value)),
         "Subtract a baseline that is read from the group's other responses, which changes no mean: best, "
         "learned, or a table such as [0.1,0.2].",
     ),

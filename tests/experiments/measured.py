@@ -2,10 +2,14 @@
 
 from functools import cache
 
-from rl4llm.experiments import catalogue
+import pytest
+
+from rl4llm.experiments import NAMES, catalogue
 from rl4llm.experiments.common.data import Data
 
 data = cache(catalogue.measure)
+QUICK = ("gae", "prompt-weights", "staleness", "credit")
+EVERY = [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in NAMES]
 
 
 def answer(name, rows=None):

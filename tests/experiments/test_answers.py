@@ -7,16 +7,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from rl4llm.experiments import NAMES, catalogue, run
+from rl4llm.experiments import catalogue, run
 from rl4llm.experiments.common.data import Amount, Data
 from rl4llm.experiments.common.words import listed, moves, times
 from rl4llm.plumbing.spelling import parse_value
-from tests.experiments.measured import answer, data, swapped
+from tests.experiments.measured import EVERY, answer, data, swapped
 
 SETTINGS = {"pass_rate", "offset", "critic_error", "lam", "beta", "rate"}
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", EVERY)
 def test_every_sentence_changes_with_the_data(name):
     rng, fixed = np.random.default_rng(0), SETTINGS | ({"scale"} if name == "baselines" else set())
 
@@ -97,13 +97,14 @@ def test_every_sentence_changes_with_the_data(name):
         ),
     ],
 )
+@pytest.mark.slow
 def test_an_answer_turns_round_when_the_data_do(name, swap, said, otherwise):
     ours, theirs = answer(name), answer(name, swapped(name, *swap))
     assert (said in ours, said in theirs) == (True, False)
     assert (otherwise in ours, otherwise in theirs) == (False, True)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", EVERY)
 def test_a_row_is_exact_or_one_of_several_seeds(name):
     rows = data(name).rows
     assert all(row["exact"] != ("seed" in row) for row in rows)

@@ -19,6 +19,8 @@ from tests.offline import offline_pairs
 TASK = rl4llm.make_task("default")
 PAGE = Path(__file__).parents[2] / "docs" / "evidence" / "experiments.md"
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_methods_are_in_the_books_range_and_rejection_sampling_needs_enough_proposals():
     ends = all_methods.distances(data("all-methods"))

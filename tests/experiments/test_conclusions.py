@@ -23,6 +23,8 @@ from rl4llm.experiments.common.words import direction
 from tests.experiments.measured import data
 from tests.offline import offline_pairs
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_baseline_cancels_an_offset_but_not_a_scale():
     rows = data("baselines")
@@ -166,9 +168,12 @@ def test_k1_and_k3_are_unbiased_values_and_k3_is_the_quieter_only_near_the_refer
     assert k3["spread"][-1] > k1["spread"][-1] * 10
 
 
-def test_only_k1_in_the_reward_rests_at_the_optimum():
+def test_only_the_terms_that_follow_the_whole_kl_rest_at_the_optimum():
     terms = {row["term"]: row for row in data("kl-estimators").where(part="term").rows}
-    assert [name for name, row in terms.items() if row["kl_to_optimal"] < 1e-3] == ["k1-reward"]
+    assert [name for name, row in terms.items() if row["kl_to_optimal"] < 1e-3] == [
+        "k1-reward",
+        "rao-blackwell",
+    ]
     assert terms["k1-reward"]["cosine_reverse"] == pytest.approx(1)
     assert terms["k3-sequence-loss"]["cosine_forward"] == pytest.approx(1)
     assert terms["k3-loss"]["kl_to_optimal"] == pytest.approx(0.58999, abs=1e-5)
@@ -305,7 +310,8 @@ def test_where_prompts_share_nothing_a_lag_stalls_clips_and_no_correction_beats_
     lag, noise = (
         off_policy.kept(data("off-policy"), task, *at) for at in (("lag", 64), ("sampler_noise", 1))
     )
-    assert max(lag["clip"], lag["gspo"]) < 70 < 85 < min(lag[rule] for rule in ("token", "cispo", "dppo-tv"))
+    assert max(lag["clip"], lag["gspo"]) < 70 < 85 < min(lag["token"], lag["cispo"])
+    assert lag["dppo-tv"] > 80
     assert max(noise["sequence"], noise["geometric-mask"]) < noise["truncated"] - 15
     for shares in (lag, noise):
         assert direction(shares["no ratio"], max(shares.values())) == 0

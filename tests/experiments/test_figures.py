@@ -7,11 +7,11 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.colors import same_color
 
 from rl4llm.estimators.catalogue import CATALOGUE
-from rl4llm.experiments import NAMES, catalogue
+from rl4llm.experiments import catalogue
 from rl4llm.experiments.common.panels import panels
 from rl4llm.methods.catalogue import METHODS
 from rl4llm.report.style import colour
-from tests.experiments.measured import data
+from tests.experiments.measured import EVERY, data
 
 
 def texts(axes):
@@ -46,7 +46,7 @@ def faults(figure):
                     yield f"{method} is in another colour"
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", EVERY)
 def test_figure(name):
     assert list(faults(catalogue.find(name).draw(data(name)))) == []
 

@@ -9,6 +9,8 @@ from rl4llm.experiments import environment_tokens, turn_bias
 from rl4llm.tasks.agents import CALL, FAILURE
 from tests.experiments.measured import answer, data, swapped
 
+pytestmark = pytest.mark.slow
+
 
 def test_which_methods_pull_towards_tool_calls():
     tool = data("turn-bias").where(task="tool")

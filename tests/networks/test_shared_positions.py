@@ -38,7 +38,9 @@ def moved(task, seed, size=1.0):
 
 
 @pytest.mark.parametrize("stale", [False, True])
-@pytest.mark.parametrize("kind", ["end", "along", "chance"])
+@pytest.mark.parametrize(
+    "kind", ["end", *(pytest.param(each, marks=pytest.mark.slow) for each in ("along", "chance"))]
+)
 @pytest.mark.parametrize("estimator", ESTIMATORS)
 def test_passes_agree_with_listing(estimator, kind, stale):
     task = machine(kind)

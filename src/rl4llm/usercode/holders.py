@@ -502,7 +502,7 @@ def _imports(code: CodeType) -> list[tuple[str, Any, int]]:
 
 def _imported_by(function: FunctionType) -> Iterator[ModuleType]:
     """The user's modules, and `random`, that its body imports. They are loaded now, to be seen untouched."""
-    importer: Callable[..., ModuleType] = function.__builtins__.get("__import__", __import__)
+    importer: Callable[..., ModuleType] = function.__builtins__.get("__import__", __import__)  # type: ignore[attr-defined]
     for name, taken, level in _imports(function.__code__):
         with suppress(Exception):  # The call will say what is wrong, if it ever comes to that import.
             spec = None if level else importlib.util.find_spec(name.partition(".")[0])

@@ -278,8 +278,9 @@ def losses(request: Request) -> list[dict[str, object]]:
         for name in choices[f"{ACTOR}.kl_loss_type"]
         if (name[0] == "k" and name[1].isdigit()) or name == "abs"
     ]
+    plugged: list[dict[str, object]] = [{"adv_estimator": name, "loss_mode": name} for name in plugins]
     return [
-        *({"adv_estimator": name, "loss_mode": name} for name in plugins),
+        *plugged,
         *({**base, "loss_mode": name, **needs.get(name, {})} for name in choices[LOSS_MODE]),
         *({**base, "adv_estimator": name, **needs.get(name, {})} for name in choices[ESTIMATOR]),
         *({**base, "loss_agg_mode": name, **needs.get(name, {})} for name in choices[AGGREGATION]),
