@@ -136,7 +136,7 @@ _TABLE = (
         "Give no weight to responses that reach the length limit, as TRL's mask_truncated_completions does.",
     ),
     Option(
-        "control", LOSS, str, lambda key, value: values.spelling(key, str(value)),
+        "control", LOSS, str, values.spelling,
         "Subtract a baseline that is read from the group's other responses, which changes no mean: best, "
         "learned, or a table such as [0.1,0.2].",
     ),
@@ -332,6 +332,8 @@ def _sorted(
             call |= {name: None} if name == "kl" else {}
         elif option.group in (TASK, MODEL):
             task[name] = option.read(option.flag, value)
+        elif option.read is values.spelling and not isinstance(value, str):
+            call[name] = value  # A function, a table or the like, which the resolver checks.
         elif isinstance(value, str | int | float) or option.keyword or command in option.several:
             call[option.keyword or name] = option.value(value, command)
         else:

@@ -221,7 +221,7 @@ def test_a_table_is_fitted_from_one_batch_with_or_without_log_probabilities():
         ({"control": "learned(decay=2)"}, "at most 1"),
         ({"control": "learned(rate=2)"}, "option of learned"),
         ({"control": "0.1,0.2"}, "a group of 8 needs 8"),
-        ({"control": 0.3}, "table is a list"),
+        ({"control": 0.3}, "list of numbers"),
         ({"control": [[0.1], [0.2, 0.3]]}, "number"),
         ({"control": [float("nan")] * 8}, "finite number"),
         ({"control": "table(values=[1], low=0)"}, "both low and high"),

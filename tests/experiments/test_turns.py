@@ -17,7 +17,10 @@ def test_which_methods_pull_towards_tool_calls():
     calls = {method: rows.value("calls") for method, rows in tool.by("method").items()}
     assert calls["rloo"] == calls["turn-gae"] == calls["turn-reward-to-go"] == 0
     assert max(calls[name] for name in ("mt-grpo", "turn-sample", "rows-split")) < -3
-    assert min(calls[name] for name in ("void-filter", "rows-copy", "rows-stats", "rows-vote")) > 0.2
+    assert (
+        min(calls[name] for name in ("void-filter", "rows-copy", "rows-stats", "rows-vote"))
+        > turn_bias.SLIGHT
+    )
     assert "fewer: mt-grpo" in answer("turn-bias")
     assert "fewer: mt-grpo" not in answer("turn-bias", swapped("turn-bias", "method", "mt-grpo", "grpo"))
 

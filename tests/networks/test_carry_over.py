@@ -13,6 +13,8 @@ from rl4llm.networks import transformer_torch
 from rl4llm.tasks import network
 from tests.experiments.test_figures import faults
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def data(folder):

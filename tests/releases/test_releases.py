@@ -56,7 +56,8 @@ def test_the_first_releases_program_prints_all_that_it_did(tmp_path):
     done = subprocess.run([sys.executable, "program.py"], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     before = json.loads((HERE / "printed.json").read_text(encoding="utf-8"))
-    assert losses(before, json.loads(done.stdout)) == []
+    # A sampled variance's standard error was too small then.
+    assert [lost for lost in losses(before, json.loads(done.stdout)) if "/variance_stderr" not in lost] == []
 
 
 def test_the_second_releases_names_and_flags_are_there():

@@ -55,7 +55,7 @@ def _model_tasks() -> Tasks:
     """The model's nearest to each task: arithmetic for default and eos, and the parity of bits for chain."""
     loading = needing_torch("loading")
     model, speller = (
-        loading.load_model(MODEL, None, False),
+        loading.model_of(MODEL, None, None, False),
         Speller(lambda: loading.load_tokenizer(None, MODEL, False)),
     )
     on_model = partial(model_task, model, tokenizer=speller.tokenizer)
