@@ -80,6 +80,7 @@ def test_the_repair_of_a_reported_fault_passes(checks, name):
 
 
 @pytest.mark.parametrize("name", sampled(RIGHT, 8))
+@pytest.mark.slow
 def test_a_right_loss_fails_nothing(checks, name):
     assert not with_status(checks(RIGHT[name]), "fail", "error")
 

@@ -50,6 +50,7 @@ def only_advantages(rewards, group_size):
         4,
     ),
 )
+@pytest.mark.slow
 def test_what_was_meant_passes(expecting, function, spelling):
     check = expecting(function, spelling)
     assert check.status == "pass", check.summary

@@ -45,6 +45,7 @@ def test_a_wrapper_has_at_most_ten_lines(library):
     assert len([line for line in code if line]) <= 10
 
 
+@pytest.mark.slow
 def test_liger(checks):
     pytest.importorskip("liger_kernel")
     wrapper, padding = f"{EXAMPLES}/liger_grpo.py:loss", "padding.masked-gradient"
@@ -61,6 +62,7 @@ def test_liger(checks):
 
 
 @pytest.mark.skipif(find_spec("unsloth_zoo") is None, reason="unsloth-zoo is not installed")
+@pytest.mark.slow
 def test_unsloth_zoo():
     default, corrected, *shares = apart(
         "failed('unsloth')",

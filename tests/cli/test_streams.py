@@ -39,6 +39,7 @@ class Failing(io.StringIO):
 @pytest.mark.parametrize(
     ("file", "number"), [*((file, errno.EPIPE) for file in COMMANDS), ("compare.csv", errno.ENOSPC)]
 )
+@pytest.mark.slow
 def test_files_are_written_although_nobody_reads(file, number, monkeypatch, capsys):
     with monkeypatch.context() as patch:
         patch.setattr(sys, "stdout", Failing(number))

@@ -156,6 +156,7 @@ def test_compare_gives_its_twins_figures(case):
 
 @pytest.mark.parametrize("expected", [False, True])
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_training_follows_its_twin(case, expected):
     mine, name, options = CASES[case]
     plan = {"steps": 6, "seeds": 1, "group_size": SIZE, "lag": 2, "temperature": 1.3, "expected": expected}

@@ -82,6 +82,7 @@ def test_each_figure_has_three_true_digits_or_is_zero_below_rounding(method, bet
             assert found == pytest.approx(value, rel=1e-3, abs=0 if found else tiny), (name, step)
 
 
+@pytest.mark.slow
 def test_a_nearly_certain_policys_figures_have_three_true_digits():
     check = test_each_figure_has_three_true_digits_or_is_zero_below_rounding.hypothesis.inner_test
     check(method="value-baseline", beta=1e-9, offset=0, rate=3, seed=0)

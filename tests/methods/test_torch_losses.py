@@ -27,6 +27,7 @@ TWINS = {
     [{}, {"lag": 2, "epochs": 2, "sampler_noise": 0.3}, {"expected": True, "lag": 1}],
     ids=["on-policy", "off-policy", "expected"],
 )
+@pytest.mark.slow
 def test_the_same_run_as_its_twin(name, how):
     task, options = rl4llm.make_task("eos", **SMALL), {"steps": 5, "seeds": 2, "group_size": 3, "records": 1}
     loss, twin = rl4llm.train([f"{TEXTBOOK}:{name}", TWINS[name]], task, **options, **how).runs

@@ -131,6 +131,7 @@ def test_one_token_is_not_taken_for_a_table():
     assert_rows(rows, brute_force(task, scores, chances, truth, lambda x, g: r[x, g, None]))
 
 
+@pytest.mark.slow
 def test_the_whole_catalogue_runs_the_model_once(monkeypatch):
     calls, work = [], model_policy.logits_and_factor
     monkeypatch.setattr(model_policy, "logits_and_factor", lambda *given: calls.append(1) or work(*given))
@@ -168,6 +169,7 @@ def test_the_probe_agrees_within_its_standard_error():
     assert abs(found.grad_squared_mean - exact.snr * exact.variance) < 3 * found.grad_squared_mean_stderr
 
 
+@pytest.mark.slow
 def test_smollm2():
     task = rl4llm.model_task(
         "HuggingFaceTB/SmolLM2-135M-Instruct",

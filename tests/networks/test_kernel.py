@@ -52,6 +52,7 @@ def test_some_parameters(pattern):
 
 @pytest.mark.parametrize("apart", [False, True])
 @pytest.mark.parametrize("kind", ["gpt2", "qwen2"])
+@pytest.mark.slow
 def test_in_small_blocks_by_either_formula(monkeypatch, kind, apart):
     monkeypatch.setattr(kernel, "BLOCK", 30_000)
     monkeypatch.setattr(tape, "CHUNK", 600)

@@ -125,6 +125,7 @@ def test_a_seed_is_the_same_alone(task):
     assert np.array_equal(alone.params[0], among.params[1])
 
 
+@pytest.mark.slow
 def test_a_sweep_takes_it(cli, tmp_path):
     grid = 'estimator = ["rloo"]\ntask = "eos"\nvocab = 3\nlength = 3\ntargets = "0,1"\n'
     grid += 'network = ["none", "transformer"]\n'

@@ -54,6 +54,7 @@ def same_weights(first, second):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_groups_add_up_to_the_trainers_own_gradient(make_trainer, notices, settings):
     trainer = make_trainer(max_steps=2, max_grad_norm=0.01, **settings)
     measurements = train(trainer)
@@ -97,6 +98,7 @@ def gradients_by_hand(model, batch, group_size, token_weight):
     ],
     ids=["rloo", "grpo", "dapo"],
 )
+@pytest.mark.slow
 def test_the_unit_is_the_group(make_trainer, schedule, settings, token_weight):
     trainer = make_trainer(max_steps=1, learning_rate=0.0, **settings, **schedule)
     batches, generate = [], trainer._generate_and_score_completions
@@ -250,6 +252,7 @@ def patch_loss(trainer):
         (None, patch_loss, "use a subclass"),
     ],
 )
+@pytest.mark.slow
 def test_says_once_logs_nothing_and_trains_on(make_trainer, notices, subclass, prepare, cause):
     without = make_trainer(subclass=subclass, dropout=0.2)
     prepare(without)

@@ -67,6 +67,7 @@ def weights(ranks):
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.slow] * (name != "dapo")) for name in scenarios.TRAINERS]
 )
+@pytest.mark.slow
 def test_a_trainer_on_two_ranks_gives_one_processs_figures(request, tmp_path, layout, name):
     results = request.getfixturevalue("results" if name == "dapo" else "slow_results")
     ranks = results[f"{layout} {name}"]

@@ -60,6 +60,7 @@ def test_the_first_releases_program_prints_all_that_it_did(tmp_path):
     assert [lost for lost in losses(before, json.loads(done.stdout)) if "/variance_stderr" not in lost] == []
 
 
+@pytest.mark.slow
 def test_the_second_releases_names_and_flags_are_there():
     pytest.importorskip("trl")
     environment = os.environ | {"COLUMNS": "200"}

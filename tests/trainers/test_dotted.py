@@ -57,6 +57,7 @@ def test_hydras_plus_adds_a_key_that_is_not_covered(target):
     ("settings", "expected"),
     [({}, "assumes"), ({"use_dynamic_bsz": False}, "assumes"), ({"ppo_micro_batch_size_per_gpu": 4}, "fail")],
 )
+@pytest.mark.slow
 def test_a_split_fails_only_for_a_user_who_asks_for_micro_batches(settings, expected):
     """verl's geo_mean loss averages over each micro-batch, and its engine then sums them."""
     need("verl")
@@ -174,6 +175,7 @@ NARROW = {"rollout_rs": "seq_mean_k1", "rollout_rs_threshold": "0.995_1.005"}
         ("openrlhf", {"estimator": "group_norm", "no_std_norm": True, "eps_clip": 0.1}, "warn", 1),
     ],
 )
+@pytest.mark.slow
 def test_an_option_that_the_trainer_ignores_is_a_finding(name, settings, status, dead):
     need(name)
     with opened(name, settings) as subject:

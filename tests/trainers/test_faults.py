@@ -34,6 +34,7 @@ def test_every_row_about_a_trainer_is_read():
 
 
 @pytest.mark.parametrize("fault", [fault for fault in listed() if not fault.fixed_in], ids=str)
+@pytest.mark.slow
 def test_the_command_fails_that_check(fault):
     need(fault.trainer)
     assert metadata.version(fault.trainer) == fault.version
@@ -41,6 +42,7 @@ def test_the_command_fails_that_check(fault):
         assert run_check(subject, fault.check).status == "fail"
 
 
+@pytest.mark.slow
 def test_trl_averages_bnpo_and_the_entropy_bonus_in_each_micro_batch():
     gradient = plain("trl").gradient
     assert distance(gradient(2), gradient()) < SAME

@@ -84,6 +84,7 @@ def test_a_subclass_with_a_bug_fails_where_trls_own_class_passes(check, trainer,
         (None, {"loss_type": "sapo", "epsilon": 0.2}, "skipped"),
     ],
 )
+@pytest.mark.slow
 def test_a_dead_option_fails_only_if_it_was_set_and_must_matter(trainer, settings, expected):
     assert status("option-dropped.toggle", trainer, **settings) == expected
 
