@@ -73,6 +73,7 @@ def test_unsloth_zoo():
     assert shares == pytest.approx([1, 1 / 4], abs=1e-4)
 
 
+@pytest.mark.slow
 def test_torchrl():
     subprocess.run([ROOT / "scripts" / "build-trl-envs.sh", sys.executable, "torchrl-0.15.0"], check=True)
     default, cispo, with_kl, inside, capped, unpadded, padded = apart(
