@@ -10,7 +10,6 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from rl4llm import Task, compare, metrics, optimal_policy
-from rl4llm.core.network import NetworkPolicy
 
 Tasks: TypeAlias = Callable[..., Task]
 # The lengths between which a network, which reads every prefix, can be followed.
@@ -57,7 +56,7 @@ def _distillation(task: Task) -> float:
 
 
 def _stale(task: Task, figure: Callable[[Any], float], more: str, less: str) -> float:
-    if isinstance(task.reference, NetworkPolicy) and task.reference.about.fit_kl is None:
+    if task.reference.about and task.reference.about.fit_kl is None:
         raise Unasked  # Sixteen updates of a real model would take longer than all the rest.
     rows = compare([f"rloo(ratio={more})", f"rloo(ratio={less})"], task, staleness=16).rows
     return figure(rows[task.n_prompts]) / figure(rows[-1])
