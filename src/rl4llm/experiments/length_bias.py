@@ -81,8 +81,8 @@ def draw(data: Data) -> Figure:
 EXPERIMENT = Experiment(
     "Does dividing by length change how long right and wrong answers get?",
     "The eos task with groups of 8. A drift is exact: the change in length beyond the true gradient's, for "
-    f"an update scaled to match it. Training is {SEEDS} sampled runs with no KL term. DAPO's batch is one "
-    "group.",
+    f"an update scaled to match it. Training is {SEEDS} sampled runs with no KL term. DAPO divides by "
+    "the mean length of a large batch.",
     measure,
     answer,
     draw,

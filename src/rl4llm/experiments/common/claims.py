@@ -115,8 +115,9 @@ CLAIMS: dict[str, Callable[[Tasks], float]] = {
         tasks("default"), lambda row: 1 - row.cosine, "clip", "token"
     ),
     "GRPO lengthens wrong answers on each prompt": lambda tasks: _lengthening(tasks("eos")),
-    "GRPO pulls on their length more than DAPO": lambda tasks: (
-        _pull(tasks("eos"), "grpo") / _pull(tasks("eos"), "dapo")
+    # In a large batch DAPO has no pull at all.
+    "GRPO pulls on length more than one-group DAPO": lambda tasks: (
+        _pull(tasks("eos"), "grpo") / _pull(tasks("eos"), "dapo(groups_per_batch=1)")
     ),
     "The turn from 1/length grows with length": lambda tasks: _growth(
         tasks, "chain-eos", lambda task: 1 - _row(task, PER_LENGTH).cosine
