@@ -9,6 +9,7 @@ it can be imported. It is no dependency, and its own would replace torch, so ins
 """
 
 import json
+import os
 import resource
 import subprocess
 import sys
@@ -22,6 +23,7 @@ import numpy as np
 
 import rl4llm
 from benchmarks.harness import Result, command_time
+from rl4llm.sweep.local import ONE_THREAD
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 MODEL, PARAMETERS = "HuggingFaceTB/SmolLM2-135M-Instruct", r"layers\.2[4-9]\..*[vo]_proj"
@@ -135,7 +137,8 @@ def scaled(folder: str, prompts: str) -> dict[str, Any]:
 
 def _apart(job: str, *arguments: str) -> dict[str, Any]:
     command = [sys.executable, "-m", "benchmarks.plan", job, *arguments]
-    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout.splitlines()[-1])
+    all_cores = {name: value for name, value in os.environ.items() if name not in ONE_THREAD}
+    return json.loads(subprocess.check_output(command, env=all_cores).splitlines()[-1])
 
 
 def _beside(name: str, found: dict[str, Any]) -> list[Result]:
