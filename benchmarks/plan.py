@@ -22,7 +22,7 @@ from typing import Any
 import numpy as np
 
 import rl4llm
-from benchmarks.harness import Result, command_time
+from benchmarks.harness import Result, best_time, command_time
 from rl4llm.sweep.local import ONE_THREAD
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -70,12 +70,8 @@ def gradients(folder: str, adapter: str) -> dict[str, Any]:
     ways = {"ours": lambda: list(source.gradients(groups)), "one by one": one_by_one}
     if find_spec("bergson"):
         ways["bergson"] = _bergson(model, list(source.scorer.weights), rollouts, folder)
-    found = {}
-    for name, work in ways.items():
-        start = time.perf_counter()
-        work()
-        found[name] = time.perf_counter() - start
-    return found
+    # Each after a run of its own, since a pool pays for fresh memory only in its first batch.
+    return {name: best_time(work, 1) for name, work in ways.items()}
 
 
 def _bergson(model: Any, names: list[str], rollouts: list[Any], folder: str) -> Any:

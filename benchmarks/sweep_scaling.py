@@ -53,8 +53,10 @@ def run() -> list[Result]:
     rl4llm.train("rloo", steps=1, seeds=1, variance=False)
     results = []
     for name, timed in (("local", _local), ("Dask", _dask)):
-        with tempfile.TemporaryDirectory() as first, tempfile.TemporaryDirectory() as second:
-            one, two = timed(Path(first), 1), timed(Path(second), 2)
+        with tempfile.TemporaryDirectory() as scratch:
+            # In turn and twice each: a shared machine's speed drifts within minutes.
+            times = [timed(Path(tempfile.mkdtemp(dir=scratch)), workers) for workers in (1, 2, 1, 2)]
+        one, two = min(times[::2]), min(times[1::2])
         results.append(
             Result(
                 f"sweep of {CELLS} trainings, two {name} workers",

@@ -283,6 +283,8 @@ def _first_tensor(result: Any) -> Any:
         return torch.tensor([float(item) for item in result], dtype=torch.float64)
     if isinstance(result, tuple | list) and result and not hasattr(result, "loss"):
         result = result[0]
+    if torch.is_tensor(result):
+        return result
     for key in ("loss", "advantages"):
         if isinstance(result, Mapping):
             result = result.get(key, result)

@@ -210,7 +210,8 @@ class FunctionCode:
                 name: each.clone() if torch.is_tensor(each) else each
                 for name, each in (first | dict(inputs)).items()
             }
-            return self.call.evaluate(given).reshape(())
+            value = self.call.evaluate(given)
+            return value.reshape(()) if value.ndim else value
 
         ascents: dict[str, list[Any]] = {name: [] for name in _DIFFERENTIATED if name in stacked}
         values, step = [], batches if mapped else _BLOCK

@@ -70,13 +70,16 @@ def try_declarations(bound: BoundEstimator, size: int) -> None:
     estimator = bound.estimator.without_control
     if not estimator.advantage.structure.code and not (estimator.whole_loss and estimator.structure.code):
         return
+    declared, groups = estimator.advantage.structure, trial_groups(bound, size)
+    if not (declared.code or estimator.structure.entangled):
+        # `Separable` holds as many drawn groups again to its table, which also shows randomness.
+        groups = max(groups // 8, 4)
     rng = np.random.default_rng(0)
-    rollouts = bound.drawn(trial_groups(bound, size), size, rng)
+    rollouts = bound.drawn(groups, size, rng)
     with _repeatable(estimator):
         found, again = (estimator.weigh(bound.batch(rollouts)) for _ in range(2))
     if not np.array_equal(stacked(found), stacked(again), equal_nan=True):
         raise Random
-    declared = estimator.advantage.structure
     if not (declared.code and declared.symmetric):
         return
     lead: list[Array] = list(np.indices(rollouts.prompts.shape, sparse=True))[:-1]
