@@ -91,6 +91,10 @@ def test_text_is_kept(tmp_path):
             ("a.csv", f"prompt,answer\n7+8=,15\n1/0=,{cell}\n", "line 3 .* could not be computed")
             for cell in ("#DIV/0!", "#N/A", "#NAME?", "#WERT!", "#¡VALOR!", "Err:502", "####", "NaN", " nan")
         ),
+        *(
+            ("a.csv", f'prompt,answer\n7+8=,15\nx=,"{cell}"\n', "line 3 .* formatted number")
+            for cell in ("(3)", "3-", "1 250", "1\u00a0250,5", "1'250.5")
+        ),
         ("a.jsonl", LINES % (15, "NaN"), "line 2 .* could not be computed"),
         ("a.jsonl", LINES % (15, '"#REF!"'), "line 2 .* could not be computed"),
         ("a.csv", "prompt,answer\n#REF!,15\n", "the prompt is '#REF!'"),
@@ -100,3 +104,9 @@ def test_text_is_kept(tmp_path):
 def test_a_message_that_names_the_cause(tmp_path, name, text, message):
     with pytest.raises(Rl4llmError, match=message):
         read(tmp_path, name, text)
+
+
+def test_text_that_only_looks_like_a_formatted_number_stands(tmp_path):
+    options = read(tmp_path, "a.csv", "prompt,answer\nWhich?,(3)\nAnd now?,(1)\n")
+    assert [answer for _, answer in options] == ["(3)", "(1)"]
+    assert read(tmp_path, "a.jsonl", LINES % (15, '"(3)"'))[1][1] == "(3)"

@@ -19,6 +19,8 @@ from rl4llm.tasks.answers import Question
 _FLOAT = re.compile(r"-?\d+(\.0+|\.\d+[eE][-+]?\d{1,2}|[eE][-+]\d{1,2})")
 _COMMA = re.compile(r"-?\d[\d.]*,[\d,.]*\d")
 _NUMBER = re.compile(r"-?[\d.,/]*\d([eE][-+]?\d+)?")
+# A number in a spreadsheet's display format: an accountant's negative, or thousands set apart.
+_FORMATTED = re.compile(r"\([\d.,]*\d\)|[\d.,]*\d-|-?\d{1,3}([\s'’]\d{3})+([.,]\d+)?")
 _MINUS = str.maketrans(dict.fromkeys("−‐‑‒–—", "-"))
 # What a spreadsheet, in any language, or a data frame leaves where a value could not be computed.
 _ERROR = re.compile(
@@ -32,15 +34,15 @@ def read_prompts(path: str | Path) -> list[Question]:
     """Each row's prompt, as it stands, and its answer as text. Other columns and empty rows are ignored.
 
     A number stored as `15.0` or `1.5E+01` is `15`, and one with a typographic minus has a plain one. `1,500`
-    is refused, because the comma could mean two things, and so are `NaN` and errors such as `#DIV/0!`.
+    is refused, because the comma could mean two things, and so are `NaN` and errors such as `#DIV/0!`. So are
+    `(3)`, `3-` and `1 500` in a CSV column of plain numbers.
 
     Args:
         path: CSV or JSON Lines with the columns prompt and answer.
     """
-    found = [
-        Question(_prompt(row), _answer(row), row.place)
-        for row in read_rows(path, ["prompt", "answer"], parse_float=Decimal)
-    ]
+    rows = list(read_rows(path, ["prompt", "answer"], parse_float=Decimal))
+    found = [Question(_prompt(row), _answer(row), row.place) for row in rows]
+    _check_formats(rows, "answer")
     if not found:
         raise UsageError(f"{path} holds no prompts: add a row with a prompt and an answer")
     return found
@@ -56,8 +58,8 @@ def read_dataset(path: str | Path, used: Sequence[str]) -> list[tuple[str, dict[
     """
     names = {name.lower(): name for name in ("answer", *used)}
     parquet = Path(path).suffix.lower() == ".parquet"
-    found = []
-    for row in _parquet_rows(Path(path)) if parquet else read_rows(path, ["prompt"], list(names)):
+    rows, found = list(_parquet_rows(Path(path)) if parquet else read_rows(path, ["prompt"], list(names))), []
+    for row in rows:
         cells = {
             names.get(key, key): _tidied(row, key) if key in names else value
             for key, value in row.cells.items()
@@ -65,6 +67,8 @@ def read_dataset(path: str | Path, used: Sequence[str]) -> list[tuple[str, dict[
         found.append((row.place, cells | {"prompt": _prompt(row)}))
     if not found:
         raise UsageError(f"{path} holds no prompts: add a row with one")
+    for column in names:
+        _check_formats(rows, column)
     return found
 
 
@@ -127,6 +131,18 @@ def _tidied(row: Row, column: str) -> Any:
             f"{row.place}: the comma in {value!r} could mark decimals or thousands: write it as 1.5 or 1500"
         )
     return _digits(Decimal(value)) if _FLOAT.fullmatch(value) else value
+
+
+def _check_formats(rows: Sequence[Row], column: str) -> None:
+    """Among plain numbers, `(3)` is likely −3 as a spreadsheet shows it, which no response would match."""
+    texts = [(row.place, _tidied(row, column)) for row in rows if not row.typed and column in row.cells]
+    others = [(place, text) for place, text in texts if not _NUMBER.fullmatch(text)]
+    if 0 < len(others) < len(texts) and all(_FORMATTED.fullmatch(text) for _, text in others):
+        place, text = others[0]
+        raise UsageError(
+            f"{place}: the {column} {text!r} looks like a formatted number: write it plainly, as in -3 or "
+            "1500.5, or save the file as JSON Lines if this text is meant"
+        )
 
 
 def _digits(number: Decimal) -> str:
