@@ -20,22 +20,33 @@ from rl4llm.estimators.batch import Batch
 from rl4llm.estimators.catalogue import CATALOGUE
 from rl4llm.trainers.plugin import register_verl, trl_trainer
 
+LIMIT = 40
+
 
 def arguments(trainer: str, entry: str) -> dict[str, Any]:
     """For `audit`. Raises `UsageError` if the trainer cannot supply what the entry needs."""
     to_sampler = any("sampler" in rule[1:] for rule in rl4llm.estimator(entry).rules)
+
+    def short(limit: str) -> dict[str, int]:
+        """The audit's responses reach an overlong penalty only under a short limit."""
+        return {limit: LIMIT} if entry == "dapo-overlong" else {}
+
     if trainer == "trl":
         settings = {"gradient_accumulation_steps": 2, "use_vllm": to_sampler}
+        settings |= short("max_completion_length")
         return {"trainer": trl_trainer(entry), "settings": settings}
     settings = {"ppo_micro_batch_size_per_gpu": 2} | ({"bypass_mode": True} if to_sampler else {})
-    return {"overrides": register_verl(entry), "settings": settings}
+    return {"overrides": register_verl(entry), "settings": settings | short("max_response_length")}
 
 
 def batches() -> Iterator[Batch]:
     """Stale responses of one turn and unequal lengths, with rewards of two values and of many."""
-    rng, shape = np.random.default_rng(0), (6, 4, 12)
+    rng, shape = np.random.default_rng(0), (6, 4, LIMIT)
     for rewards in (rng.integers(2, size=shape[:2]).astype(float), rng.random(shape[:2])):
-        mask, current = np.arange(12) < rng.integers(1, 13, (*shape[:2], 1)), -rng.uniform(0.5, 3, shape)
+        mask, current = (
+            np.arange(LIMIT) < rng.integers(1, LIMIT + 1, (*shape[:2], 1)),
+            -rng.uniform(0.5, 3, shape),
+        )
         old = current + rng.normal(size=shape) * rng.choice([1e-4, 0.03, 0.2], (*shape[:2], 1))
         yield Batch(mask, rewards, logprobs=current, old_logprobs=old, entropies=rng.random(shape))
 
@@ -64,8 +75,7 @@ def line(trainer: str, entry: str) -> tuple[str, bool]:
     found = [
         f"{each.id} ({each.status})" for each in report.checks if each.status in ("fail", "error", "warn")
     ]
-    unseen = any(entry in sentence for sentence in report.target.objective)
-    right = not any(each.status in ("fail", "error") for each in report.checks) and (same or unseen)
+    right = not any(each.status in ("fail", "error") for each in report.checks) and same
     named = same or f"NOT NAMED ({report.identity.summary})"
     return f"{named}; {report.verdict}; {', '.join(found)}", bool(right)
 

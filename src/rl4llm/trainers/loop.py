@@ -85,7 +85,8 @@ def unseen(estimator: Estimator | None) -> tuple[str, ...]:
     said = []
     if estimator is not None and isinstance(estimator.advantage, Overlong):
         said.append(
-            f"{estimator.name} also penalises responses near the length limit, which the audit's never are."
+            f"{estimator.name} also penalises responses near the length limit. The audit's responses are "
+            "short, so it sees that only under a short limit, such as 40."
         )
     if estimator is not None and isinstance(estimator.control, Learned):
         said.append(f"{estimator.name} also learns a baseline, which is still 0 in the audit's single step.")
