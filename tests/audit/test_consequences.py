@@ -169,3 +169,16 @@ def test_a_kl_term_below_the_audits_resolution_is_not_denied(beta, factor, words
     text = " ".join(worked_out(scaled)[1].sentences)
     assert words in text
     assert "no KL term" not in text
+
+
+def test_a_division_by_the_share_of_rewarded_responses_is_a_constant_in_a_large_batch():
+    def gpg(logprobs, mask, rewards, group_size):
+        groups = rewards.view(-1, group_size)
+        advantages = (groups - groups.mean(1, keepdim=True)).view(-1, 1)
+        return -(advantages * logprobs * mask).sum() / (rewards != 0).sum().clamp(min=1)
+
+    found = audit(gpg).consequences
+    assert [each.task for each in found.bias] == ["default", "eos"]
+    for each in found.bias:
+        rate = rl4llm.compare("rloo", each.task).rows[-1].pass_rate
+        assert (each.scale, each.cosine) == pytest.approx((7 / 8 / rate, 1.0))

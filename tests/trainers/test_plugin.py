@@ -398,6 +398,15 @@ def test_the_audit_finds_the_estimator_and_no_failure(name):
     assert report.verdict == "clean"
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("entry", ["rows-copy", "pass@k"])
+def test_the_audit_blames_no_plug_in_for_its_turns_or_its_least_group(entry):
+    need("verl")
+    report = audit("verl", overrides=register_verl(entry))
+    assert report.verdict == "clean"
+    assert any("method for turns" in each for each in report.target.objective) == (entry == "rows-copy")
+
+
 def test_a_verl_loss_is_taken_from_external_lib(target, tmp_path, monkeypatch):
     need("verl")
     monkeypatch.chdir(tmp_path)

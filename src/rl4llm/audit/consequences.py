@@ -13,11 +13,12 @@ from rl4llm.analyses.fixed_points import fixed_point
 from rl4llm.audit import small_task
 from rl4llm.audit.findings import Skip
 from rl4llm.audit.identity import naming
-from rl4llm.audit.identity.extras import AbsoluteKl, LateKl
+from rl4llm.audit.identity.extras import AbsoluteKl, LateKl, Rescaled
 from rl4llm.audit.identity.model import BY_LONGEST, Identity, Model
 from rl4llm.audit.subject import Crash, Subject
 from rl4llm.audit.trials import batches
 from rl4llm.errors import Rl4llmError
+from rl4llm.estimators.advantages.group import Centred
 from rl4llm.estimators.aggregations import aggregation
 from rl4llm.estimators.catalogue import CATALOGUE
 from rl4llm.estimators.estimator import Estimator
@@ -136,7 +137,9 @@ def _summable(model: Model) -> bool:
 def _exact(subject: Subject, model: Model) -> Consequences:
     traits = subject.traits
     size = min(traits.trained_group_size or traits.group_size or 8, _LARGEST_GROUP)
-    estimator, assumed = _trainable(model)
+    # In a large batch, the share of rewards that are not 0 is a constant: the task's pass rate.
+    rescaled = isinstance(model.estimator.advantage, Rescaled)
+    estimator, assumed = _trainable(model.having(advantage=Centred()) if rescaled else model)
     size = max(size, estimator.min_group)
     if naming.aggregation_of(model) == "max-length":
         assumed.append("These figures take its divisor for a longest length, and use each task's own.")
@@ -147,8 +150,11 @@ def _exact(subject: Subject, model: Model) -> Consequences:
         compared = {task: compare([plain], task, group_size=size) for task in ("default", "eos")}
     except Rl4llmError:
         return _listed(subject)
-    bias = tuple(Bias.of(task, each.rows[-1], factor) for task, each in compared.items())
-    about = [_about(each, compared[each.task], factor) for each in bias]
+    factors = {
+        task: factor / each.rows[-1].pass_rate if rescaled else factor for task, each in compared.items()
+    }
+    bias = tuple(Bias.of(task, each.rows[-1], factors[task]) for task, each in compared.items())
+    about = [_about(each, compared[each.task], factors[each.task]) for each in bias]
     rest, resting = _rest(subject, estimator, model, size) if factor > 0 else (None, [])
     return Consequences("exact engine", (*assumed, *about, *resting), bias, rest)
 
@@ -216,6 +222,8 @@ def _rest(subject: Subject, estimator: Estimator, model: Model, size: int) -> tu
         return None, ["Its KL term is too small to measure, so its fixed point is not known."]
     if not estimator.beta:
         return None, ["It has no KL term, so nothing holds it near the reference."]
+    if isinstance(model.estimator.advantage, Rescaled):
+        return None, ["The exact engine has no fixed point for a divisor that moves with the pass rate."]
     estimator = _in_one_aggregation(subject, estimator, model, size)
     try:
         row = fixed_point([estimator], "default", group_size=size).rows[-1]

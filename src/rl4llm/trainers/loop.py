@@ -16,6 +16,7 @@ from tqdm import tqdm
 
 from rl4llm.errors import UsageError
 from rl4llm.estimators.advantages.group import Overlong
+from rl4llm.estimators.advantages.turns import TurnGae
 from rl4llm.estimators.control import Learned, Table
 from rl4llm.estimators.estimator import Estimator
 from rl4llm.losses.ranks import on_ranks
@@ -80,6 +81,22 @@ def only_size(estimator: Estimator | None) -> int | None:
     return estimator.min_group if estimator is not None and estimator.min_group > 2 else None
 
 
+def _weighs_turns(estimator: Estimator) -> bool:
+    advantage = estimator.advantage
+    discounts = isinstance(advantage, TurnGae) and advantage.gamma * advantage.lam < 1
+    return bool(discounts or advantage.structure.contrasted or estimator.aggregation.structure.by_rows)
+
+
+def withheld(estimator: Estimator | None) -> dict[Feature, str]:
+    """The inputs on which a plugged-in estimator rightly parts from what the checks expect, each with why."""
+    found = {}
+    if only_size(estimator):
+        found[Feature.UNEVEN_GROUPS] = "its estimator does not take groups of every size"
+    if estimator is not None and _weighs_turns(estimator):
+        found[Feature.HOLES] = "to its estimator, masked tokens inside a response end a turn"
+    return found
+
+
 def unseen(estimator: Estimator | None) -> tuple[str, ...]:
     """What a plugged-in estimator does that the audit's short runs cannot bring out."""
     said = []
@@ -88,6 +105,8 @@ def unseen(estimator: Estimator | None) -> tuple[str, ...]:
             f"{estimator.name} also penalises responses near the length limit. The audit's responses are "
             "short, so it sees that only under a short limit, such as 40."
         )
+    if estimator is not None and _weighs_turns(estimator):
+        said.append(f"{estimator.name} is a method for turns, and the audit gives it responses of one turn.")
     if estimator is not None and isinstance(estimator.control, Learned):
         said.append(f"{estimator.name} also learns a baseline, which is still 0 in the audit's single step.")
     return tuple(said)

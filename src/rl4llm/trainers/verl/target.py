@@ -16,7 +16,7 @@ from rl4llm.losses.target import CannotShow, Description, Feature, Option, Targe
 from rl4llm.trainers import loop
 from rl4llm.trainers.keys import Options
 from rl4llm.trainers.layouts import Batching, loop_layouts, where_it_ran
-from rl4llm.trainers.loop import LoopTarget, only_size, rehearse, unseen
+from rl4llm.trainers.loop import LoopTarget, only_size, rehearse, unseen, withheld
 from rl4llm.trainers.plugin.verl import registered
 from rl4llm.trainers.request import Request
 from rl4llm.trainers.row_table import RowTable
@@ -104,8 +104,9 @@ class VerlTarget(LoopTarget):
             Feature.SAMPLER: bypass or _corrects(settings),
             Feature.VALUES: settings[ESTIMATOR] == "gae",
         }
+        features = loop.FEATURES | {feature for feature, reaches in extra.items() if reaches}
         self.traits = Traits(
-            features=loop.FEATURES | {feature for feature, reaches in extra.items() if reaches},
+            features=features.difference(withheld(estimator)),
             trainer=True,
             float32=True,  # a few of its estimators round to it
             seconds_per_call=0.07,
@@ -123,7 +124,7 @@ class VerlTarget(LoopTarget):
                 by_piece=by_piece,
             ),
             expects_kl=kl,
-            why_not=loop.WHY_NOT,
+            why_not=loop.WHY_NOT | withheld(estimator),
         )
         self.description = Description(
             name="verl",
