@@ -190,6 +190,7 @@ NOISE = np.random.default_rng(0).normal(size=300)
         ("entropy-collapse", {"reward": NOISE}, "not logged .log its mean per token as `entropy`"),
         ("kl-growth", {"kl": 0 * NOISE}, "no reference model"),
         ("kl-growth", {"kl": 0.4 + NOISE / 100}, "already 0.4"),
+        ("kl-growth", {"kl": np.append([0, 0.04, 0.09], 0.25 + NOISE[3:] / 100)}, "already 0.2"),
         ("no-signal", {"frac_reward_zero_std": [0.5, 0.9, 0.75, 0.7]}, "too few steps"),
     ],
 )
@@ -291,3 +292,11 @@ def test_two_runs(cli, tmp_path, gap, differ):
     assert (compared["differ"], compared["to_step"]) == (differ, 200)
     assert compared["difference"]["low"] < gap < compared["difference"]["high"]
     assert "one seed each cannot tell a method from luck" in cli("diagnose", *paths).out
+
+
+def test_a_noisy_jump_of_the_kl_at_the_fourth_step_is_found_and_a_warm_up_is_not(tmp_path):
+    later = np.tile([0.36, 0.64, 0.37, 0.34, 0.24, 0.27], 4)
+    reward = np.linspace(0.3, 0.5, 28)
+    assert found(tmp_path, reward=reward, kl=np.append([0, 0.001, 0.002, 0.2], later))[0] == ["kl-growth"]
+    warming = np.minimum(0.002 * np.arange(28) ** 4, 0.08)
+    assert found(tmp_path, reward=reward, kl=warming)[0] == []

@@ -225,10 +225,10 @@ def kl_growth(logged: Logged) -> Iterator[Found]:
         first, last, before, after = growth
         evidence = f"The KL to the reference grows from {_nats(before, after)}."
     else:
-        if (start := np.median(kl.values[:3])) >= _NOTABLE_KL:
+        if (start := max(np.median(kl.values[:count]) for count in (3, 7))) >= _NOTABLE_KL:
             raise CannotCheckError(
                 f"the KL is already {figure(start, digits=2)} in the first logged steps, so a jump before "
-                "them would not show (give the log from the run's start)"
+                "or among them would not show (log every step from the run's start)"
             )
         logged.need_to_the_end("kl")
         return
@@ -251,11 +251,13 @@ def _jump(kl: Array, least: float, ratio: float, gradual: bool) -> tuple[int, in
     first = int(calm[-1]) + 1
     before = float(np.median(kl[:first][-span if gradual else -5 :]))
     quick = crossed - first <= (min(first, max(2, len(kl) // 8)) if gradual else 1)
-    # From a KL of zero any steep start is tenfold, so an early jump must be whole at once and then level.
+    # From a KL of zero any steep start is tenfold, so an early jump must be whole at once and then level,
+    # or steeper than a warm-up makes it.
     whole = gradual and kl[first] >= 0.6 * level and np.median(kl[len(kl) // 2 :]) <= 1.5 * level
+    abrupt = first >= 3 and kl[first] >= 20 * kl[:first].max() > 0
     return (
         (first, len(kl) - 1, before, level)
-        if quick and (first >= 4 or whole) and before <= level / ratio
+        if quick and (first >= 4 or whole or abrupt) and before <= level / ratio
         else None
     )
 
