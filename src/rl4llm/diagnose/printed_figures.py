@@ -15,7 +15,7 @@ from rl4llm.diagnose.table import Table, as_number, as_step
 
 # The bars of loading and mapping have a description, which ends in a colon.
 _BAR = r"(?P<described>:\s*)?(?<!\d)\d{1,3}%\|[^|]*\|\s*(?P<done>\d{1,15})/(?P<total>\d{1,15})"
-_BAR_OR_DICT = re.compile(rf"{_BAR}|(?P<dict>\{{\s*['\"][^{{}}]*\}})")
+_BAR_OR_DICT = re.compile(rf"(?=[:\d{{])(?:{_BAR}|(?P<dict>\{{\s*['\"][^{{}}]*\}}))")
 _ITEM = re.compile(r"""['"]([^'"]+)['"]\s*:\s*([^,}]*)""")
 _OPENING = re.compile(r"\{\s*(['\"]|$)")
 _LONGEST_DICT = 8000
@@ -32,6 +32,8 @@ _COUNT = re.compile(r"(?<![\w./-])(\d{1,15})\s?/\s?\d{1,15}(?![\w./])")
 _LEVEL = re.compile(r"\b(?:INFO|DEBUG|NOTICE)\b(?::\w[\w.]*:)?")
 _NAME = r"[A-Za-z_][\w/@.-]*"
 _NUMBER = r"(?:[\w.]+\()?[-+−]?(?:[\d.]+(?:,\d+)?(?:e[-+]?\d+)?|nan|inf)(?![\w:])%?"
+# A colon that a name could stand before, unlike those of a progress bar's times.
+_NAMED = re.compile(r":(?<![\[<]\d\d:)")
 _PLAIN_PAIR = re.compile(rf"({_NAME})=(-?\d[\d.]*(?:e[-+]?\d+)?(?<!\.))")
 _PAIR = re.compile(
     rf"(?<![\w/@.-])((?:{_NAME} ){{0,3}}?{_NAME})\s*(?:[:=]\s*({_NUMBER})|=([^\s,;|]+))",
@@ -41,9 +43,8 @@ _PAIR = re.compile(
 
 def printed_pairs(line: str, names: Names) -> dict[str, object]:
     """The figures and labels on a line such as `Epoch 1 (3/120), Reward: 0.2, kl=0.01`."""
-    if len(line) > _LONGEST_DICT or ("=" not in line and ":" not in line):
+    if len(line) > _LONGEST_DICT or ("=" not in line and not _NAMED.search(line)):
         return {}
-    line = _LEVEL.sub(",", line)
     row: dict[str, object] = {}
     rest, end = "", 0
     # Most such lines end in plain pairs, which need no search.
@@ -51,7 +52,7 @@ def printed_pairs(line: str, names: Names) -> dict[str, object]:
     while len(words) > 1 and "=" in words[-2] and (pair := _PLAIN_PAIR.fullmatch(words[-1])):
         plain[pair[1]] = as_number(pair[2])
         words.pop()
-    line = " ".join(words) if plain else line
+    line = _LEVEL.sub(",", " ".join(words) if plain else line)
     for found in _PAIR.finditer(line):
         rest, end = f"{rest} {line[end : found.start()]}", found.end()
         key, number, label = found.groups()
@@ -156,11 +157,12 @@ class PrintedDicts:
         epoch = as_number(items.get("epoch"))
         if "train_runtime" in items or (step is None and epoch is None and "loss" not in items):
             return
-        numbers = [as_number(items[key]) for key in keys]
-        if None in numbers:
-            keys = tuple(key for key, number in zip(keys, numbers, strict=True) if number is not None)
+        try:
+            values = array("d", [float(items[key].strip("'")) for key in keys])
+        except ValueError:
+            numbers = {key: number for key in keys if (number := as_number(items[key])) is not None}
+            keys, values = tuple(numbers), array("d", numbers.values())
         if keys:
-            values = array("d", [number for number in numbers if number is not None])
             aside = all(key.startswith("probe/") or self._evaluates(key) for key in keys)
             self._rows.append(_Row(keys, values, aside, step, epoch, dict(self._bars)))
 

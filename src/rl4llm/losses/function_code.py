@@ -29,7 +29,7 @@ _DIFFERENTIATED = ("logprobs", "entropies", "logits")
 # A sum this small beside the largest entry is rounding.
 _ROUNDING = {"float64": 1e-9, "float32": 1e-6}
 # How many calls' graphs are kept for one backward pass.
-_BLOCK = 512
+_BLOCK = 64
 # What a batch must hold for a function that names one of these.
 _READS = {
     "distributions": ("logits", "old_logits", "ref_logits", "entropies"),
