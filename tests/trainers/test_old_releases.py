@@ -99,6 +99,13 @@ def test_a_plugged_in_estimator_is_right_in_an_older_release(version):
         for entry in ("reinforce++", "top-entropy", "rloo(kl=k1-reward, beta=0.3)"):
             with tempfile.TemporaryDirectory() as folder:
                 tests.check("trl", entry, pathlib.Path(folder))
+        with tempfile.TemporaryDirectory() as folder:
+            tests.test_a_torch_loss_has_the_gradient_of_one_call_on_the_whole_batch(
+                "trl", tests.with_entropy, tests.PLAIN, pathlib.Path(folder)
+            )
+        tests.test_around_a_transformer_it_is_trls_own_loss_of_that_name(
+            "dapo(entropy_bonus=0.1)", {"entropy_coef": 0.1}
+        )
     """
     done = python(version, "-c", program)
     assert done.returncode == 0, done.stderr

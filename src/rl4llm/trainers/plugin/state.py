@@ -85,6 +85,10 @@ class Plugin:
         named = self.loss.names if self.loss else getattr(self.estimator.advantage, "inputs", ())
         return "sampler_logprobs" in named or any("sampler" in rule[1:] for rule in self.estimator.rules)
 
+    @property
+    def differentiates_entropies(self) -> bool:
+        return bool(self.estimator.entropy_bonus or (self.loss and "entropies" in self.loss.names))
+
     def baselines(self, batch: Batch) -> Array | None:
         """A control's b. Its table is for one group size, so a group that has lost a response has none."""
         control, size = self.estimator.control, batch.rewards.shape[-1]

@@ -8,6 +8,7 @@ import math
 import warnings
 from pathlib import Path
 from typing import Any, ClassVar
+from unittest import mock
 
 import numpy as np
 import torch
@@ -22,6 +23,7 @@ from rl4llm.estimators.kl import kl_term
 from rl4llm.estimators.ratios.importance import Masked, Truncated
 from rl4llm.trainers.plugin.rounds import Rollouts, Round, padded
 from rl4llm.trainers.plugin.state import Plugin
+from rl4llm.trainers.plugin.torch_loss import refusal
 
 #: Options of TRL's own loss, each with what takes its place in an estimator.
 REPLACED = {
@@ -155,9 +157,14 @@ class EstimatorTrainer(GRPOTrainer):  # type: ignore[misc]
 
     def _get_per_token_logps_and_entropies(self, *args: Any, **named: Any) -> Any:
         """Inside the loss the gradient is kept for the estimator. TRL goes on without it, for its logs."""
-        logprobs, entropies, *others = super()._get_per_token_logps_and_entropies(*args, **named)
         if self._scores is None:
-            return logprobs, entropies, *others
+            return super()._get_per_token_logps_and_entropies(*args, **named)
+        wanted = self.plugin.differentiates_entropies
+        # Early releases give the entropies a gradient only under this flag, which also adds their own bonus.
+        with mock.patch.object(self, "_entropy_bonus_enabled", wanted, create=True):
+            logprobs, entropies, *others = super()._get_per_token_logps_and_entropies(*args, **named)
+        if wanted and logprobs.requires_grad and not entropies.requires_grad:
+            raise refusal(self.plugin.estimator, "this release of TRL", "the entropies' gradient")
         self._scores |= {"logprobs": logprobs, "entropies": entropies}
         if self._only_score:
             raise _Scored
