@@ -32,7 +32,8 @@ INSTALL = {
     "openrlhf": "pip install --no-deps openrlhf==0.11.2 && "
     "pip install torch transformers datasets pylatexenc",
 }
-PLUGINS_FROM = {"trl": "1.9.0", "verl": "0.9.0"}
+# verl 0.9.0 has no checkpoint callback, and so would lose what an estimator learns.
+PLUGINS_FROM = {"trl": "1.9.0", "verl": "0.9.1"}
 OVERRIDE = "RL4LLM_ANY_VERSION"
 
 
