@@ -40,7 +40,7 @@ def read_prompts(path: str | Path) -> list[Question]:
     Args:
         path: CSV or JSON Lines with the columns prompt and answer.
     """
-    rows = list(read_rows(path, ["prompt", "answer"], parse_float=Decimal))
+    rows = read_rows(path, ["prompt", "answer"], parse_float=Decimal)
     found = [Question(_prompt(row), _answer(row), row.place) for row in rows]
     _check_formats(rows, "answer")
     if not found:
@@ -58,7 +58,8 @@ def read_dataset(path: str | Path, used: Sequence[str]) -> list[tuple[str, dict[
     """
     names = {name.lower(): name for name in ("answer", *used)}
     parquet = Path(path).suffix.lower() == ".parquet"
-    rows, found = list(_parquet_rows(Path(path)) if parquet else read_rows(path, ["prompt"], list(names))), []
+    rows = _parquet_rows(Path(path)) if parquet else read_rows(path, ["prompt"], list(names))
+    found = []
     for row in rows:
         cells = {
             names.get(key, key): _tidied(row, key) if key in names else value

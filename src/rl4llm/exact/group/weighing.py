@@ -72,7 +72,7 @@ def try_declarations(bound: BoundEstimator, size: int) -> None:
         return
     declared, groups = estimator.advantage.structure, trial_groups(bound, size)
     if not (declared.code or estimator.structure.entangled):
-        # `Separable` holds as many drawn groups again to its table, which also shows randomness.
+        # `Separable` holds the full count of drawn groups to its table, which also shows randomness.
         groups = max(groups // 8, 4)
     rng = np.random.default_rng(0)
     rollouts = bound.drawn(groups, size, rng)

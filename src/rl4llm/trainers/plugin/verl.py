@@ -96,7 +96,7 @@ class Registered:
                 plugin.needs_reference,
                 f"set {_ACTOR}.use_kl_loss or algorithm.use_kl_in_reward",
             ),
-            "entropies": (estimator.entropy_bonus or "entropies" in named, f"set {_ACTOR}.entropy_coeff"),
+            "entropies": (plugin.differentiates_entropies, f"set {_ACTOR}.entropy_coeff"),
             "both the old policy and the sampler": (
                 estimator.correction is not None or "sampler_logprobs" in named,
                 "set algorithm.rollout_correction.rollout_is",
